@@ -10,6 +10,7 @@ from nats.aio.msg import Msg
 from jetray.nats_compat import LenientClient
 
 OVERRIDDEN = {
+    "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
     "_process_headers": ["self", "headers"],
     "_build_message": ["self", "sid", "subject", "reply", "data", "headers"],
 }
@@ -51,3 +52,15 @@ async def test_the_parser_still_calls_both_overrides():
     assert message.subject.encode(errors="surrogateescape") == b"a.\xff"
     assert (message.sid, message.reply, message.data) == (1, "reply", b"data")
     assert message.headers == {"block": block.decode("latin-1")}
+
+
+async def test_a_direct_subscription_gets_its_own_messages_and_survives_an_error():
+    client, received, errors = WholeBlock(), [], []
+    client._status = Client.CONNECTED
+    client._flush_pending = lambda *_, **__: asyncio.sleep(0)
+    client._error_cb = lambda error: asyncio.sleep(0, errors.append(error))
+    queued = await client.subscribe("a")
+    await client.subscribe_directly("b", lambda *message: received.append(message) or 1 / 0)
+    await client._ps.parse(b"MSG b 2 0\r\n\r\nMSG a 1 0\r\n\r\nHMSG b 2 r 1 2\r\nhd\r\n")
+    assert received == [("b", "", b"", {}), ("b", "r", b"d", {"block": "h"})]
+    assert (len(errors), queued.pending_msgs) == (2, 1)

@@ -14,8 +14,6 @@ from typing import TypeVar
 
 import nats.errors
 from msgspec import Struct, json
-from nats.aio.client import Client
-from nats.aio.msg import Msg
 
 from jetray.login import CannotConnect
 from jetray.nats_compat import LenientClient
@@ -58,6 +56,13 @@ class GroupLoad(Struct):
         isolating = (each for each in self.members if each.isolating)
         unusable = sum(max(keys_per_worker - each.leases, 0) for each in isolating)
         return (0 if self.paused else self.ready_keys) + self.leased_keys + unusable
+
+
+class Reply(Struct, gc=False):
+    """The message that answers a request."""
+
+    data: bytes
+    headers: dict[str, str]
 
 
 class _Response(Struct):
@@ -147,7 +152,7 @@ class _Client(LenientClient):
 class GroupClient:
     """Makes the requests of a pool, a member or a watchdog to one group or plain consumer."""
 
-    def __init__(self, client: Client, settings: Settings, name: str) -> None:
+    def __init__(self, client: LenientClient, settings: Settings, name: str) -> None:
         self.client = client
         self.settings = settings
         self.name = name  # of the connection; a member's is its name in the group
@@ -155,12 +160,12 @@ class GroupClient:
         self._is_group = False  # as the last consumer info said
         self._inbox = client.new_inbox()
         self._request_numbers = count()
-        self._responses: dict[str, asyncio.Future[Msg | None]] = {}  # by inbox
+        self._responses: dict[str, asyncio.Future[Reply | None]] = {}  # by inbox
         self.pull_subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._names}"
 
     async def listen(self) -> None:
         """Subscribe to the responses to `request`."""
-        await self.client.subscribe(f"{self._inbox}.*", cb=self._on_response)
+        await self.client.subscribe_directly(f"{self._inbox}.*", self._on_response)
 
     async def load(self) -> GroupLoad:
         if not self._is_group:
@@ -191,26 +196,26 @@ class GroupClient:
         if renewal is None:
             return (await self.answer(reply, b"+WPI", within_s))[0]
         sent_s, response = await self.answer(reply, b"+WPI " + json.encode(renewal), within_s)
-        return sent_s if (response.headers or {}).get("Status") == "200" else None
+        return sent_s if response.headers.get("Status") == "200" else None
 
-    async def request(self, subject: str, body: bytes, timeout_s: float) -> Msg:
+    async def request(self, subject: str, body: bytes, timeout_s: float) -> Reply:
         """Do as `Client.request` does. This avoids its random inbox and its `wait_for`."""
         loop, inbox = asyncio.get_running_loop(), f"{self._inbox}.{next(self._request_numbers)}"
         response = self._responses[inbox] = loop.create_future()
         timer = loop.call_later(timeout_s, _resolve, response, None)
         try:
             await self.client.publish(subject, body, inbox)
-            message: Msg | None = await response
+            message: Reply | None = await response
         finally:
             timer.cancel()
             del self._responses[inbox]
         if message is None:
             raise nats.errors.TimeoutError
-        if message.headers and message.headers.get("Status") == "503":
+        if message.headers.get("Status") == "503":
             raise nats.errors.NoRespondersError
         return message
 
-    async def answer(self, reply: str, body: bytes, within_s: float) -> tuple[float, Msg]:
+    async def answer(self, reply: str, body: bytes, within_s: float) -> tuple[float, Reply]:
         """Send an ack, nak, term or renewal until it is confirmed. Each try waits longer.
 
         Returns when it was last sent, and the response. Raises `TimeoutError`.
@@ -225,9 +230,9 @@ class GroupClient:
                 await asyncio.sleep(PAUSE_S)
         raise TimeoutError
 
-    async def _on_response(self, message: Msg) -> None:
-        if response := self._responses.get(message.subject):
-            _resolve(response, message)
+    def _on_response(self, subject: str, reply: str, data: bytes, headers: dict[str, str]) -> None:
+        if response := self._responses.get(subject):
+            _resolve(response, Reply(data, headers))
 
     async def _info(self) -> _Info:
         info = await self._request("$JS.API.CONSUMER.INFO", _Info)
@@ -247,7 +252,7 @@ class GroupClient:
         return json.decode(reply.data, type=kind)
 
 
-def _resolve(response: asyncio.Future[Msg | None], message: Msg | None) -> None:
+def _resolve(response: asyncio.Future[Reply | None], message: Reply | None) -> None:
     if not response.done():
         response.set_result(message)
 
@@ -255,11 +260,15 @@ def _resolve(response: asyncio.Future[Msg | None], message: Msg | None) -> None:
 @asynccontextmanager
 async def connect(settings: Settings, name: str) -> AsyncIterator[GroupClient]:
     """Connect, or fail at once if no server can be reached. Reconnects are unlimited."""
-    client = _Client()
+    client, logged = _Client(), set[tuple[int, str]]()
 
     def on_error(error: Exception) -> None:
         if client.is_reconnecting:
-            _log.warning("%s is reconnecting: %s", plain(name), error)
+            outage = client.stats["reconnects"]
+            if (outage, str(error)) not in logged:
+                logged.difference_update([each for each in logged if each[0] != outage])
+                logged.add((outage, str(error)))
+                _log.warning("%s is reconnecting: %s", plain(name), error)
         elif client.is_connected:  # such as a subject that the login may not use
             _log.warning("the connection of %s reports: %s", plain(name), plain(str(error)))
 

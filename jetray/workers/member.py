@@ -12,7 +12,6 @@ from itertools import count
 from typing import NoReturn
 
 import nats.errors
-from nats.aio.msg import Msg
 
 from jetray.protocol.api.commit_api import decode_state
 from jetray.workers.gate import HandlerGate
@@ -90,10 +89,7 @@ class GroupMember:
             raise self._unusable
 
     async def _pull_until_stopped(self, background: asyncio.TaskGroup) -> None:
-        # The pulls bound what can be pending, and a message dropped here would lose its lease.
-        inbox = await self._group.client.subscribe(
-            self._puller.inbox, cb=self._on_delivery, pending_msgs_limit=0, pending_bytes_limit=0
-        )
+        inbox = await self._group.client.subscribe_directly(self._puller.inbox, self._on_delivery)
         pulling = background.create_task(self._puller.run(lambda: self._gate.is_open))
         try:
             await self._stop.wait()
@@ -103,14 +99,16 @@ class GroupMember:
         finally:
             self._closed = True
 
-    async def _on_delivery(self, received: Msg) -> None:
+    def _on_delivery(self, subject: str, reply: str, data: bytes, headers: dict[str, str]) -> None:
         if self._closed:
             return
-        if not received.reply:
-            self._puller.on_status(received)
+        if not reply:
+            self._puller.on_status(headers)
             return
-        delivery = read_delivery(received, self._in_group, self._group.client.max_payload)
-        headers = (received.headers if self._in_group else None) or {}
+        max_payload = self._group.client.max_payload
+        delivery = read_delivery(subject, reply, data, headers, self._in_group, max_payload)
+        if not self._in_group:
+            headers = {}
         suspect = "Jetray-Suspect" in headers
         pulled_s = self._puller.on_delivery(suspect)
         first_seq = int(headers.get("Jetray-Lease") or delivery.consumer_seq)

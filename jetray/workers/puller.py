@@ -12,8 +12,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import nats.errors
-from msgspec import json
-from nats.aio.msg import Msg
+from msgspec import Struct, json
 
 from jetray.workers.gate import wait_at_most
 from jetray.workers.group_client import PAUSE_S, GroupClient, GroupConfig
@@ -22,6 +21,11 @@ PULL_S = 2.5  # less than `GroupConfig.fresh_s`, so that a delivery can start wi
 LATE_S = 1.0  # after its expiry, a pull that has had no answer counts as lost
 
 _log = logging.getLogger(__name__)
+
+
+class _Pull(Struct, gc=False):
+    sent_s: float
+    left: int  # messages that it may still bring
 
 
 class Puller:
@@ -37,8 +41,7 @@ class Puller:
         self._max_batch = config.max_batch
         self._expires_s = min(PULL_S, config.max_expires / 1e9 or PULL_S)
         self._requested = 0  # messages that the outstanding pulls may still bring
-        # When each pull was sent, and how much of it is left.
-        self._pulls: deque[tuple[float, int]] = deque()
+        self._pulls: deque[_Pull] = deque()
         self._maybe_late = 0  # so many deliveries may yet come for pulls that were given up
         self._held = 0  # messages that were delivered and are not finished
         self._pulls_expire_s = 0.0  # by when every pull will have been answered, unless it was lost
@@ -55,8 +58,9 @@ class Puller:
 
         A delivery may have lain in the socket for long, while the process was blocked or paused.
         """
-        pulled_s = self._pulls[0][0] if self._pulls and not self._maybe_late else 0.0
-        self._maybe_late = max(0, self._maybe_late - 1)
+        pulled_s = self._pulls[0].sent_s if self._pulls and not self._maybe_late else 0.0
+        if self._maybe_late:
+            self._maybe_late -= 1
         self._count_answered(1)
         self._held += 1
         if self._one_at_a_time and not suspect:
@@ -72,9 +76,8 @@ class Puller:
         self._held -= count
         self._changed.set()
 
-    def on_status(self, status: Msg) -> None:
+    def on_status(self, headers: dict[str, str]) -> None:
         """Count the end of a pull, or back off if the pull was refused."""
-        headers = status.headers or {}
         if "Nats-Pending-Messages" in headers:
             self._count_answered(int(headers["Nats-Pending-Messages"]))
         else:
@@ -101,7 +104,7 @@ class Puller:
 
     async def _pull(self, batch: int) -> None:
         self._requested += batch
-        self._pulls.append((time.monotonic(), batch))
+        self._pulls.append(_Pull(time.monotonic(), batch))
         self._pulls_expire_s = time.monotonic() + self._expires_s + LATE_S
         fields: dict[str, object] = {"batch": batch, "expires": int(self._expires_s * 1e9)}
         if self._in_group:
@@ -116,12 +119,12 @@ class Puller:
 
     def _count_answered(self, count: int) -> None:
         """Count requested messages that have come, or that never will."""
-        self._requested = max(0, self._requested - count)
-        while count > 0 and self._pulls:
-            sent_s, left = self._pulls.popleft()
-            if left > count:
-                self._pulls.appendleft((sent_s, left - count))
-            count -= left
+        pulls = self._pulls
+        self._requested = self._requested - count if self._requested > count else 0
+        while pulls and pulls[0].left <= count:
+            count -= pulls.popleft().left
+        if pulls:
+            pulls[0].left -= count
 
     def _abandon_pulls(self) -> None:
         """Stop waiting for the outstanding pulls, though their messages may still come."""

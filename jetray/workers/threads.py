@@ -16,13 +16,17 @@ class HandlerThreads:
     """Runs each job in a thread, never behind another. Its caller bounds how many run at once.
 
     This avoids what `run_in_executor` costs, which is many times a short handler's own work: a
-    second future, three locks, and a wake-up of the loop for every job.
+    second future, three locks, and a wake-up of the loop and of a thread for every job. One thread
+    is woken at a time, and wakes the next only if jobs are left. So quick jobs share a thread, and
+    a job that blocks holds up no other.
     """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._submitted: list[_Job] = []  # in this loop turn
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: deque[_Job] = deque()
+        self._wake_ups: SimpleQueue[bool] = SimpleQueue()  # False ends the thread that takes it
+        self._waking = False  # a thread has been woken, and has yet to look for a job
         self._ended: deque[tuple[asyncio.Future[Any], Any, BaseException | None]] = deque()
         self._collection_due = False
         self._threads = 0
@@ -47,7 +51,7 @@ class HandlerThreads:
     def close(self) -> None:
         """Let each thread end once it is idle."""
         for _ in range(self._threads):
-            self._jobs.put(None)
+            self._wake_ups.put(False)
 
     def _start_submitted(self, before_start: Callable[[], None]) -> None:
         submitted, self._submitted = self._submitted, []
@@ -57,20 +61,37 @@ class HandlerThreads:
             self._ended += [(future, None, error) for _, future in submitted]
             self._collect()
         else:
-            for each in submitted:
-                self._jobs.put(each)
+            self._jobs += submitted
+            self._wake_one()
+
+    def _wake_one(self) -> None:
+        if not self._waking:
+            self._waking = True
+            self._wake_ups.put(True)
 
     def _work(self) -> None:
-        while taken := self._jobs.get():
-            try:
-                self._ended.append((taken[1], taken[0](), None))
-            except BaseException as error:
-                self._ended.append((taken[1], None, error))
-            del taken  # or an idle thread would keep its last messages in memory
-            if not self._collection_due:
-                self._collection_due = True
-                with suppress(RuntimeError):  # the loop is closed
-                    self._loop.call_soon_threadsafe(self._collect)
+        while self._wake_ups.get():
+            self._waking = False  # first, so that a job which comes later wakes another
+            while self._run_next():
+                pass
+
+    def _run_next(self) -> bool:
+        """Run the job that has waited longest. Returns False if there is none."""
+        try:
+            job, future = self._jobs.popleft()
+        except IndexError:
+            return False
+        if self._jobs:
+            self._wake_one()
+        try:
+            self._ended.append((future, job(), None))
+        except BaseException as error:
+            self._ended.append((future, None, error))
+        if not self._collection_due:
+            self._collection_due = True
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._collect)
+        return True
 
     def _collect(self) -> None:
         self._collection_due = False  # first, so that a job which ends later asks again

@@ -26,7 +26,7 @@ from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.watchdog import LeaseReport, Watchdog
 
 _log = logging.getLogger(__name__)
-_encode = json.Encoder().encode
+_encode_lines = json.Encoder().encode_lines
 
 
 class WatchdogSettings(Struct, frozen=True):
@@ -48,17 +48,20 @@ class WatchdogProcess:
     def __init__(self, reports: BufferedWriter, output: asyncio.StreamReader) -> None:
         self._reports = reports
         self._output = output
+        self._unsent: dict[str, LeaseReport] = {}  # the last of each lease
         self._flush_due = False
 
     def report(self, report: LeaseReport) -> None:
         """Buffer a report. It is sent in the next loop turn, or at a `flush` before that."""
-        self._reports.write(_encode(report) + b"\n")
+        self._unsent[report.name] = report
         if not self._flush_due:
             self._flush_due = True
             asyncio.get_running_loop().call_soon(self._flush_when_due)
 
     def flush(self) -> None:
-        if not self._reports.closed:
+        if self._unsent and not self._reports.closed:
+            unsent, self._unsent = self._unsent, {}
+            self._reports.write(_encode_lines(unsent.values()))
             self._reports.flush()
 
     def _flush_when_due(self) -> None:

@@ -88,16 +88,16 @@ async def one_key_crashes(message):
     write(message)
 
 
-def die_on_receipt(client, sid, subject, *rest, build=group_client._Client._build_message):
+def die_on_receipt(client, sid, subject, *rest, process=group_client._Client._process_msg):
     """As a worker does that runs out of memory."""
     if subject == b"s.fatal":
         os._exit(1)
-    return build(client, sid, subject, *rest)
+    return process(client, sid, subject, *rest)
 
 
 async def main(handler, settings, name):
     group_api.MIN_SUPERVISED_LEASE_S, member.GRACE_S = SHORTEST_LEASE_S, 0.05
-    group_client._Client._build_message = die_on_receipt
+    group_client._Client._process_msg = die_on_receipt
     puller.PULL_S = FOREVER_S  # so that a pull outlasts any pause
     log_as(name)
     stop = asyncio.Event()

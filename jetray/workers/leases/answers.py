@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterator
 
 import nats.errors
 from msgspec import DecodeError, json
-from nats.aio.msg import Msg
 
 from jetray.protocol.api import commit_api
 from jetray.protocol.api.commit_api import MAX_OUTPUTS, Commit, CommitReply
 from jetray.terminal import plain
 from jetray.workers.effects import COMMIT_FIELDS_BYTES, NoState
-from jetray.workers.group_client import ANSWER_S, REQUEST_S, GroupClient, GroupConfig
+from jetray.workers.group_client import ANSWER_S, REQUEST_S, GroupClient, GroupConfig, Reply
 from jetray.workers.handler import UnusableHandler, describe
 from jetray.workers.leases.calls import HandlerCalls
 from jetray.workers.leases.lease import Delivery, Lease, Outcome
@@ -114,11 +113,11 @@ class AnswerSender:
         delay_s, text = self._group.settings.retry_delay_s(message.deliveries), describe(error)
         options = {"delay": int(delay_s * 1e9), "jetray_error": text}
         response = await self._answer(delivery, b"-NAK " + json.encode(options))
-        if response and (fate := _FATES.get((response.headers or {}).get("Description", ""))):
+        if response and (fate := _FATES.get(response.headers.get("Description", ""))):
             fate = fate.format(delay_s=delay_s, error=plain(text))
             _log.warning("message %d %s", message.sequence, fate)
 
-    async def _answer(self, delivery: Delivery, answer: bytes) -> Msg | None:
+    async def _answer(self, delivery: Delivery, answer: bytes) -> Reply | None:
         try:
             return (await self._group.answer(delivery.reply, answer, self._config.lease_s))[1]
         except TimeoutError:

@@ -4,7 +4,6 @@ from datetime import UTC, datetime
 from urllib.parse import unquote_to_bytes
 
 from msgspec import Struct
-from nats.aio.msg import Msg
 
 from jetray.workers.effects import Effects
 from jetray.workers.message import Message
@@ -44,9 +43,11 @@ class Outcome(Struct):
     failure: tuple[Delivery, BaseException] | None = None  # of the message after those
 
 
-def read_delivery(received: Msg, in_group: bool, max_payload: int) -> Delivery:
+def read_delivery(
+    subject: str, reply: str, data: bytes, headers: dict[str, str], in_group: bool, max_payload: int
+) -> Delivery:
     """Make a `Delivery`. This avoids `Msg.metadata`, which takes longer than a short handler."""
-    tokens, headers = received.reply.split("."), received.headers or {}
+    tokens = reply.split(".")
     # Outside a group, any such header is a publisher's own, or a dead letter's.
     quoted = headers.get("Jetray-Key") if in_group else None
     key = None if quoted is None else unquote_to_bytes(quoted) if "%" in quoted else quoted.encode()
@@ -56,8 +57,8 @@ def read_delivery(received: Msg, in_group: bool, max_payload: int) -> Delivery:
         effects, numbers = None, tokens[4:8]
     deliveries, sequence, consumer_seq, time_ns = map(int, numbers)
     message = Message(
-        received.subject,
-        received.data,
+        subject,
+        data,
         headers,
         key,
         datetime.fromtimestamp(time_ns / 1e9, UTC),
@@ -66,4 +67,4 @@ def read_delivery(received: Msg, in_group: bool, max_payload: int) -> Delivery:
         "Jetray-Replay" in headers,
         effects,
     )
-    return Delivery(message, received.reply, consumer_seq, effects)
+    return Delivery(message, reply, consumer_seq, effects)

@@ -6,6 +6,7 @@ a handler does to its event loop. All that may hold a secret crosses Ray encrypt
 """
 
 import asyncio
+import gc
 import os
 import shutil
 import sys
@@ -98,6 +99,7 @@ class _MemberThread:
         self._loop = asyncio.get_running_loop()
         try:
             async with join(handler, settings, self._name) as self.member:
+                _tune_collector()
                 self.changed.set()
                 await self._go.wait()
                 if not self._stop.is_set():
@@ -192,6 +194,12 @@ class Worker:
             files = [(STDOUT, STDERR)] if capture == "merged" else [(STDOUT,), (STDERR,)]
             self._outputs = [OutputFile(self._directory, *streams) for streams in files]
             threading.Thread(target=limit, daemon=True).start()
+
+
+def _tune_collector() -> None:
+    """Keep the cycle collector from walking all modules, and each message in hand, so often."""
+    gc.freeze()
+    gc.set_threshold(limits.YOUNG_OBJECTS, *gc.get_threshold()[1:])
 
 
 def _yield_to_the_broker() -> None:

@@ -34,3 +34,4 @@ MAX_RETRY_S = 60.0
 UNPLACED_S = 3.0  # for which a new version's first worker waits, before anything is done about it
 SUSPEND_S = 10.0  # for which `jetray up` waits for the work in hand, when it stops
 METRICS_PORTS = range(9464, 9564)
+YOUNG_OBJECTS = 10_000  # that a worker makes between two runs of the cycle collector
