@@ -209,10 +209,14 @@ class OutputSender:
 
     def _block(self, stream: str, reason: str) -> None:
         """Mark a target as blocked, and raise the alert if it was not."""
-        progress, spec, replica = self.progress(stream), self._context.spec, self._replica
+        progress = self.progress(stream)
         was_blocked, progress.is_blocked, progress.problem = progress.is_blocked, True, reason
-        if was_blocked:
-            return
+        if not was_blocked:
+            # A deposed leader finds the stream ahead too, with the outputs of its successor.
+            self._replica.read_index(lambda: self._alert(stream, reason))
+
+    def _alert(self, stream: str, reason: str) -> None:
+        spec, replica = self._context.spec, self._replica
         log.warning(
             "the outputs of group %r of stream %r for stream %r are blocked, since %s."
             " `jetray group outputs` resumes or drops them",
@@ -229,6 +233,7 @@ class OutputSender:
         subject = f"{BLOCKED_EVENT}.{spec.stream}.{spec.name}".encode()
         for gateway in replica.gateways()[:1]:
             self._context.outbox.add_advisory(gateway, subject, json.encode(event))
+        self._context.schedule_next_turn()
 
 
 def _is_ahead(position: OutputPosition, target: Target) -> bool:
