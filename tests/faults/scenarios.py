@@ -134,7 +134,7 @@ async def without_meta(trial):
 
 @scenario("jetray")
 async def worker_crashes(trial):
-    """One worker stalls past its leases, while others and their group's leaders are killed."""
+    """A worker stalls past its leases. Then workers are killed, each with its group's leader."""
     async with trial.fault(faults.pause_worker, None):
         await asyncio.sleep(MIN_SUPERVISED_LEASE_S + 2)
     for _ in range(4):

@@ -246,9 +246,10 @@ class Nemesis:
         vars(node.drive).update(state)
         self._world.after(self._world.spread(0.3, 4), node.drive.heal)
 
-    def damage(self):
+    def damage(self, only_group=None):
         node = self._random.choice(self._damageable)
         groups = [g for g, each in node.hosted.items() if each.volume.synced_since_power_loss]
+        groups = [group for group in groups if only_group in (None, group)]
         if not groups:
             return
         group = self._random.choice(groups)

@@ -249,9 +249,23 @@ def dead_letter_goes_once_its_replay_is_delivered(sound):
     return replays_delivered
 
 
-@bug("state", "is late, and is committed", GroupState, "is_held_by")
+@bug("state", "is late, and is committed", GroupState, "is_held_by", first_seed=6)
 def commit_of_an_earlier_lease_counts(sound):
     return lambda group, seq, consumer_seq: group.is_leased(seq)
+
+
+@bug(
+    "state",
+    "is late, and is|is stored 2|is delivered with",
+    CommitHandler,
+    "_on_commit",
+    first_seed=24,
+)
+def commit_from_before_a_reset_counts(sound):
+    def on_commit(handler, subject, payload, own_fence):
+        return sound(handler, subject, payload, subject.rpartition(b".")[2])
+
+    return on_commit
 
 
 @bug("state", "finished without its effect", CommitHandler, "takes_late_acks")
@@ -273,7 +287,7 @@ def leader_reads_a_stale_value_from_disk(sound):
     return lambda context: []
 
 
-@bug("state", "is not linearizable", requests_module, "NO_VALUE")
+@bug("state", "is not linearizable", requests_module, "NO_VALUE", first_seed=12)
 def deletion_is_shown_before_it_commits(sound):
     return replace(sound, err_code=0)
 

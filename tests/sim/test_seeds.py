@@ -96,7 +96,7 @@ PLAN = {
         ],
     ),
     "state": (
-        5,
+        3,
         [
             "bad commit refused",
             "commit committed again",
@@ -105,6 +105,7 @@ PLAN = {
             "group reset",
             "late ack",
             "late commit refused",
+            "leader deposed",
             "member crashed",
             "members changed",
             "output repeated after the duplicate window",

@@ -7,7 +7,7 @@ false reply shows as a contradiction, and no check looks inside the server.
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import count, pairwise
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
@@ -33,7 +33,7 @@ class Delivery:
     seq: int
     reply: bytes
     payload: bytes
-    has_commit: bool = False
+    commit: "SentCommit | None" = field(default=None, repr=False)  # the last that covers it
     may_be_finished: bool = False  # by a plain ack or a term, sent while its lease may have lived
 
 
@@ -106,7 +106,7 @@ class CommitHistory:
     def add(self, commit):
         self.commits.append(commit)
         for delivery in commit.deliveries:
-            delivery.has_commit = True
+            delivery.commit = commit
         for listener in self.on_sent:
             listener(commit)
 
@@ -122,6 +122,11 @@ class CommitHistory:
 
     def undecided(self):
         return [commit for commit in self.commits if not commit.outcome]
+
+    def first_uncommitted(self):
+        """The lowest sequence that is not known to have been committed."""
+        seqs = {delivery.seq for commit in self._committed() for delivery in commit.deliveries}
+        return next(seq for seq in count(1) if seq not in seqs)
 
     def check(self, seqs, clocks_are_true):
         """Check the history once every commit is decided. `seqs` are the group's messages."""
@@ -143,11 +148,11 @@ class CommitHistory:
         counts, owners, wanted = Counter(row[2] for row in mine), {}, defaultdict(list)
         for commit in sorted(self.commits, key=attrgetter("position")):
             for output in [each for each in commit.body.outputs if each.subject.startswith(prefix)]:
-                count, owners[output.data] = counts.pop(output.data, 0), commit
-                if count != (commit.outcome == "committed"):
+                times, owners[output.data] = counts.pop(output.data, 0), commit
+                if times != (commit.outcome == "committed"):
                     told = f"an output of {commit}, which was {commit.outcome},"
-                    raise Violation(f"{told} is stored {count} times")
-                wanted[commit.lease.key] += [output] * count
+                    raise Violation(f"{told} is stored {times} times")
+                wanted[commit.lease.key] += [output] * times
         for payload in counts:
             raise Violation(f"no commit has the output {_shown(payload)} for {prefix}")
         for subject, header, payload in mine:

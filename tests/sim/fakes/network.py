@@ -59,6 +59,7 @@ class Network:
     def restore(self):
         self.delay_s = self._healthy_delay_s
         self.loss = self.reordering = 0.0
+        self.shunned = None  # a process whose Raft messages, transfers and heartbeats are all lost
 
     def is_cut(self, source, target):
         return (source, target) in self._cuts
@@ -84,6 +85,8 @@ class Network:
             link.lost = True
             if link.up:
                 world.after(self.delay_s, self.break_link, link)
+            return
+        if self.shunned in (source, target) and envelope.channel in _LOSSY:
             return
         local = source.node is target.node
         delay_s = (0.00005 if local else self.delay_s) * world.random.uniform(0.5, 1.5)

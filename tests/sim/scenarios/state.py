@@ -16,6 +16,7 @@ from tests.sim.checks import convergence
 from tests.sim.checks.commits import CommitHistory
 from tests.sim.checks.history import History
 from tests.sim.checks.transcript import Transcript
+from tests.sim.fakes.cluster import Actor
 from tests.sim.fakes.network import kind_of
 from tests.sim.fakes.world import Violation
 from tests.sim.scenarios.placement import Placement
@@ -138,8 +139,8 @@ class State(Placement):
         return nemesis
 
     def _read_beside(self, readers, commit):
-        """Perhaps read a key twice while a commit of it is under way."""
-        if self.nemesis.active and self.world.chance(0.15):
+        """Perhaps get a key while a commit of it is under way, and then list the values."""
+        if self.nemesis.active and self.world.chance(0.7 if commit.body.state is None else 0.1):
             get, second = self.random.choice(readers).get, self.random.choice(readers).list_values
             delay_s = self.world.spread(1e-5, 0.01)
             self.world.after(delay_s, get, commit.lease.key, second)
@@ -147,11 +148,14 @@ class State(Placement):
     # Faults.
 
     def extra_faults(self):
-        faults = {self.update: 1, self.crash_member: 2, self.lose_target: 4, self.step_down: 2}
+        faults = {self.update: 1, self.crash_member: 2, self.lose_target: 4}
+        faults |= {self.step_down: 2, self.depose_leader: 3}
+        if self.faulty:
+            faults[self.damage_leader] = 12
         if self.moving:
             faults |= {self.move: 5, self.move_target: 2}
-        if self.retention == "limits" and self.world.chance(0.3):
-            faults[self.reset] = 3
+        if self.retention == "limits" and self.world.chance(0.5):
+            faults[self.reset] = 6
         return faults
 
     def crash_member(self):
@@ -166,17 +170,38 @@ class State(Placement):
         if node := self.cluster.leader(group):
             self.cluster.call(node, group, lambda driver: driver.context.step_down())
 
+    def depose_leader(self):
+        """Part a group's leader from its peers alone, so that it serves on beside the next."""
+        group, network = self.random.choice(self.consumers).group, self.cluster.network
+        if (node := self.cluster.leader(group)) and len(self.cluster.replicas(group)) > 2:
+            self.world.reach("leader deposed", node.id)
+            actor = network.shunned = node.actor_of(group)
+            for link in network.links_of(actor):
+                if all(isinstance(end, Actor) for end in link.ends):
+                    network.break_link(link)
+            self.world.after(self.world.spread(0.5, 3), network.restore)
+
+    def damage_leader(self):
+        """Have the faulty node lead a group, and then damage the files that hold its records."""
+        group, faulty = self.random.choice(self.consumers).group, self.faulty[0]
+        if (node := self.cluster.leader(group)) is faulty:
+            self.nemesis.damage(group)
+        elif node:
+            self.cluster.call(node, group, lambda driver: driver.context.step_down(faulty.id))
+
     def move_target(self):
         self.move(self.random.choice(self.targets))
 
     def reset(self):
-        """The group goes back to its ack floor, and its consumer sequences start again."""
+        """The group goes back a few messages, and its consumer sequences start again."""
+        consumer = self.random.choice(self.consumers)
+        seq = max(self.histories[consumer].first_uncommitted() - self.random.choice([0, 3, 30]), 1)
 
         def answered(answer):
             if "reset_seq" in answer:
                 self.world.reach("group reset", answer["reset_seq"])
 
-        self._ask(self.random.choice(self.consumers), "CONSUMER.RESET", None, answered)
+        self._ask(consumer, "CONSUMER.RESET", {"seq": seq}, answered)
 
     def lose_target(self):
         self._leaving = self.random.choice(self.targets)

@@ -125,7 +125,7 @@ class Member(Worker):
         self.connection.request(work.waiting[0].reply, NAK + b" " + json.encode(options), answered)
 
     def _answer_earlier_leases(self, key, delivery):
-        for lease in self.history.leases[key][-2:]:
+        for lease in self.history.leases[key][-6:]:
             for earlier in lease.deliveries:
                 if earlier.seq == delivery.seq and earlier.position < delivery.position:
                     self._answer_late(lease, earlier)
@@ -134,9 +134,11 @@ class Member(Worker):
         """Perhaps answer a delivery whose lease is known to have ended, which must do nothing."""
         if self.diligent or self.world.chance(0.5):
             return
-        if delivery.has_commit or self.world.chance(0.6):
+        if self.world.chance(0.5):
             self.world.reach("late ack")
             self.connection.publish(delivery.reply, self.random.choice([ACK, ACK, TERM, NAK]))
+        elif delivery.commit:
+            self._send(delivery.commit, lambda: None)
         else:
             work = _Work(lease, self._life, lease.value)
             self._send(self._new_commit(work, [delivery], "late"), lambda: None)
