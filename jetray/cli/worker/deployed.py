@@ -26,6 +26,7 @@ from jetray.workers.pools.deployed import deploying, log
 from jetray.workers.pools.deployed.directory import PoolDirectory, Status, Version
 from jetray.workers.pools.environment import make_environment
 from jetray.workers.pools.metrics import parse_address
+from jetray.workers.pools.saved_settings import SavedSettings
 
 _HEADINGS = "Pool", "Version", "Handler", "Group", "Workers", "Handled", "Errors", "Metrics"
 
@@ -123,7 +124,7 @@ def _version(options: PoolOptions, chosen: rays.ChosenRay) -> Version:
         number=0,
         deployed="",
         handler=options.handler,
-        settings=settings,
+        settings=SavedSettings.of(settings),
         environment=make_environment(options.env, rays.check_runtime_env(options.runtime_env)),
         metrics=None if options.metrics == "off" else options.metrics or "",
         ray="" if chosen.is_local else chosen.address,

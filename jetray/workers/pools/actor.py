@@ -30,6 +30,7 @@ from jetray.workers.member import GroupMember, join
 from jetray.workers.message import Handler
 from jetray.workers.pools import code, limits
 from jetray.workers.pools.output import STDERR, STDOUT, Output, OutputFile
+from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.settings import Settings, WorkerError
 from jetray.workers.stats import WorkerStats
 
@@ -40,7 +41,7 @@ Command = Literal["wait", "go", "stop"]
 class Setup(Struct, frozen=True):
     """What a worker needs besides its handler and its code."""
 
-    settings: Settings
+    settings: SavedSettings
     variables: dict[str, str]
     capture: Capture | None
     unpack: bool = False  # run in a copy of the code, as opposed to importing it in place
@@ -133,9 +134,9 @@ class Worker:
 
     def prepare(self, encrypted: bytes) -> None:
         """Set up the process with the code that was received, before any of it is imported."""
-        setup = msgpack.decode(self._keys.decode(encrypted)[0], type=Setup, strict=False)
+        setup = msgpack.decode(self._keys.decode(encrypted)[0], type=Setup)
         files = msgpack.decode(self._received, type=code.Code)
-        self._received, self._settings = bytearray(), setup.settings
+        self._received, self._settings = bytearray(), setup.settings.load()
         self._capture(setup.capture)
         _yield_to_the_broker()
         compat.reveal_pydantic()

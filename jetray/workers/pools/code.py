@@ -10,7 +10,7 @@ from importlib.util import decode_source, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.files import HOST_LOCK_FILE
 from jetray.workers.pools.limits import CODE_BYTES, CODE_ENTRIES
@@ -24,10 +24,10 @@ _SKIPPED_IF_IT_HAS = ("pyvenv.cfg", "conda-meta", HOST_LOCK_FILE)
 class Code(Struct):
     """The files of a directory, by their relative paths."""
 
-    files: dict[bytes, bytes] = {}
-    executable: list[bytes] = []
-    root: bytes = b""  # where they came from
-    is_complete: bool = True  # False if the directory is over the limits
+    files: dict[bytes, bytes] = field(name="files", default_factory=dict)
+    executable: list[bytes] = field(name="executable", default_factory=list)
+    root: bytes = field(name="root", default=b"")  # where they came from
+    is_complete: bool = field(name="complete", default=True)  # or it is over the limits
 
 
 def copy_sources(root: Path) -> Code:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from jetray.workers.pools.limits import SHORTEST_SECRET
 from jetray.workers.settings import Settings, WorkerError
@@ -25,8 +25,8 @@ _HIDDEN = "***"
 class Environment(Struct, frozen=True):
     """What a pool's workers run with."""
 
-    variables: dict[str, str] = {}  # set in the worker, before its handler is imported
-    runtime_env: dict[str, Any] = {}  # given to Ray
+    variables: dict[str, str] = field(name="variables")  # set before the handler is imported
+    runtime_env: dict[str, Any] = field(name="runtime_env")  # given to Ray
 
     def __repr__(self) -> str:
         return "Environment(...)"  # it holds secrets

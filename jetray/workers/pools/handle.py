@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 import time
 from collections import defaultdict
@@ -120,7 +119,7 @@ class RayWorkerHandle:
         for offset in range(0, len(launch.code), limits.CHUNK_BYTES):
             chunk = launch.code[offset : offset + limits.CHUNK_BYTES]
             await self._actor.receive.remote(keys.encode(chunk, placement.key))
-        setup = msgpack.encode(launch.setup, enc_hook=os.fspath)
+        setup = msgpack.encode(launch.setup)
         await self._actor.prepare.remote(keys.encode(setup, placement.key))
         await self._actor.start.remote(launch.handler)
 

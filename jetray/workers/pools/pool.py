@@ -24,6 +24,7 @@ from jetray.workers.message import Handler
 from jetray.workers.pools.code import Code, copy_sources
 from jetray.workers.pools.environment import Redactor, make_environment
 from jetray.workers.pools.output import Line
+from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.pools.supervisor import PoolSupervisor
 from jetray.workers.settings import Settings, WorkerError
 
@@ -90,7 +91,7 @@ class Pool:
         redactor.add_pool(settings, environment)
         context = PoolContext(tasks, metrics, redactor, self._on_output or (lambda _: None))
         capture: Capture | None = "separate" if self._on_output else None
-        setup = Setup(settings, environment.variables, capture, cwd=self._cwd)
+        setup = Setup(SavedSettings.of(settings), environment.variables, capture, cwd=self._cwd)
         code = msgpack.encode(await asyncio.to_thread(self._copy_code))
         launch = Launch(self._handler, setup, code, environment.runtime_env)
         async with AsyncExitStack() as stack:

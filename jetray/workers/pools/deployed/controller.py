@@ -163,7 +163,7 @@ class Controller:
         self._candidate = None
 
     def _start(self, version: Version, is_candidate: bool) -> RunningVersion:
-        self._redactor.add_pool(version.settings, version.environment)
+        self._redactor.add_pool(version.settings.load(), version.environment)
         launch = self._launcher(version, self._directory.code(version))
         running = RunningVersion(version, launch, self._metrics, is_candidate)
         # Only on one machine is a worker that Ray has lost known to have exited.

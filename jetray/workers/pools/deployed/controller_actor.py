@@ -28,6 +28,7 @@ from jetray.workers.pools.environment import Redactor
 from jetray.workers.pools.handle import Launch, PoolContext, RayWorkerHandle
 from jetray.workers.pools.metrics import PoolMetrics
 from jetray.workers.pools.resources import lacking
+from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.settings import Settings, WorkerError
 
 NAMESPACE = "jetray-pools"  # apart from the broker's, whose actors no pool may touch
@@ -97,7 +98,7 @@ def _launcher(context: PoolContext, pool: str, version: Version, code: bytes) ->
 
     def launch(name: str, settings: Settings) -> RayWorkerHandle:
         context.redactor.add(settings.login.token or "")
-        setup = Setup(settings, environment.variables, "merged", unpack=True)
+        setup = Setup(SavedSettings.of(settings), environment.variables, "merged", unpack=True)
         options = _detached(f"{pool}/worker/{name}")
         origin = Launch(version.handler, setup, code, environment.runtime_env, options)
         return RayWorkerHandle(context, name, origin)

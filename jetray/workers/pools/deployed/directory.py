@@ -19,8 +19,9 @@ from jetray.actors.data_dir import identity
 from jetray.files import make_private_directory, open_private, replace_file, sync_directory
 from jetray.workers.pools.environment import Environment
 from jetray.workers.pools.limits import NAME_CHARACTERS
+from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.pools.supervisor import WorkerCounts
-from jetray.workers.settings import Settings, WorkerError
+from jetray.workers.settings import WorkerError
 
 # What a file of this name asks of the controller: to stop but keep its version, or not to wait.
 Request = Literal["suspend", "kill"]
@@ -38,7 +39,7 @@ class Version(Struct, frozen=True, kw_only=True):
     number: int = field(name="number")
     deployed: str = field(name="deployed")  # a time, in ISO 8601
     handler: str = field(name="handler")
-    settings: Settings = field(name="settings")
+    settings: SavedSettings = field(name="settings")
     environment: Environment = field(name="environment")
     metrics: str | None = field(name="metrics")  # an address, or "" for any port on loopback
     ray: str = field(name="ray")  # its address, or "" for the Ray of `jetray up`
@@ -104,12 +105,12 @@ class PoolDirectory:
     # Versions.
 
     def current(self) -> Version | None:
-        return _read_version(self._current)
+        return identity.read_json(self._current, Version)
 
     def candidate(self) -> Version | None:
         """Return the version that a running `jetray worker deploy` waits for, if any."""
         paths = list(self.path.glob("candidate-*.json"))
-        return _read_version(paths[0]) if paths and self.is_locked("deploy") else None
+        return identity.read_json(paths[0], Version) if paths and self.is_locked("deploy") else None
 
     def code(self, version: Version) -> bytes:
         return self._code(version).read_bytes()
@@ -204,10 +205,3 @@ class PoolDirectory:
         except BlockingIOError:
             return True
         return False
-
-
-def _read_version(path: Path) -> Version | None:
-    try:
-        return identity.read_json(path, Version)
-    except WorkerError as error:  # from the settings' own checks
-        raise identity.DataDirError(f"{path}: {error}") from None

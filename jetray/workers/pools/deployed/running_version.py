@@ -84,7 +84,7 @@ class RunningVersion:
 
     def settings(self) -> Settings:
         """Return the version's settings, with its cluster's present URLs and token."""
-        settings = self.version.settings
+        settings = self.version.settings.load()
         if not self.version.data or not (access := read_access(Path(self.version.data))):
             return settings
         login = structs.replace(settings.login, token=settings.login.token or access.token or None)
