@@ -56,6 +56,10 @@ class Effects:
         self.outputs: list[Output] = []
         self.value_bytes = self.output_bytes = 0  # in a commit
 
+    def fresh(self) -> "Effects":
+        """Return effects for another call with the same message."""
+        return Effects(self._keyed, self._room_bytes + COMMIT_FIELDS_BYTES)
+
     def read(self) -> bytes | None:
         if not self._keyed:
             _refuse_keyless()

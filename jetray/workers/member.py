@@ -16,7 +16,7 @@ import nats.errors
 from jetray.protocol.api.commit_api import decode_state
 from jetray.workers.gate import HandlerGate
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
-from jetray.workers.handler import HandlerRunner, UnusableHandler, set_up
+from jetray.workers.handler import HandlerRunner, set_up
 from jetray.workers.leases.answers import AnswerSender
 from jetray.workers.leases.batches import Batcher
 from jetray.workers.leases.calls import HandlerCalls
@@ -53,7 +53,7 @@ class GroupMember:
             runner, group, config, watchdog, self._gate, self._spawn, GRACE_S
         )
         self._answers = AnswerSender(
-            group, config, self._calls, lambda: self._stop.is_set(), self._on_unusable
+            group, config, self._calls, lambda: self._stop.is_set(), self._stop_with
         )
         self._batcher = Batcher(self._calls, settings, self._spawn) if settings.batch else None
         self._slots = asyncio.Semaphore(settings.leases_per_worker)
@@ -63,13 +63,14 @@ class GroupMember:
         self._work = asyncio.TaskGroup()
         self._stop = asyncio.Event()
         self._closed = False  # once set, deliveries are ignored, and so will be redelivered
-        self._unusable: UnusableHandler | None = None
+        self._fatal: WorkerError | None = None
         self.stats = self._calls.stats
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set and the work in hand is finished.
 
-        A handler that proves unusable sets `stop`, and its error is raised at the end.
+        A handler that proves unusable, or a consumer that has become another kind, sets `stop`.
+        The error is raised at the end.
         """
         self._stop = stop
         try:
@@ -85,8 +86,8 @@ class GroupMember:
                     task.cancel()
         except* WorkerError as errors:
             raise errors.exceptions[0] from None
-        if self._unusable:
-            raise self._unusable
+        if self._fatal:
+            raise self._fatal
 
     async def _pull_until_stopped(self, background: asyncio.TaskGroup) -> None:
         inbox = await self._group.client.subscribe_directly(self._puller.inbox, self._on_delivery)
@@ -108,6 +109,10 @@ class GroupMember:
         max_payload = self._group.client.max_payload
         delivery = read_delivery(subject, reply, data, headers, self._in_group, max_payload)
         if not self._in_group:
+            if delivery.effects:
+                self._spawn(self._answers.hand_back(delivery))
+                self._stop_with(WorkerError("its consumer is now a group with state"))
+                return
             headers = {}
         suspect = "Jetray-Suspect" in headers
         pulled_s = self._puller.on_delivery(suspect)
@@ -211,8 +216,8 @@ class GroupMember:
     def _spawn(self, work: Coroutine[None, None, object]) -> asyncio.Task[object]:
         return self._work.create_task(work)
 
-    def _on_unusable(self, error: UnusableHandler) -> None:
-        self._unusable = error
+    def _stop_with(self, error: WorkerError) -> None:
+        self._fatal = error
         self._stop.set()
 
 

@@ -66,3 +66,15 @@ async def test_a_consumer_that_no_pool_can_serve_is_refused(jetray_server, confi
     with pytest.raises(WorkerError, match=words):
         async with rig.pool(print, group="C"):
             pass
+
+
+async def test_a_worker_is_replaced_when_its_consumer_becomes_a_group_with_state(jetray_server):
+    rig, keys = await Rig.create(jetray_server, "plain"), []
+    metadata = {"jetray.group.key": "tokens:2", "jetray.group.state": "true"}
+    async with rig.pool(lambda message: keys.append(message.key), min_workers=1):
+        await rig.publish("a")
+        await eventually(rig.is_drained)
+        await rig.js.delete_consumer("S", "G")
+        await rig.js.add_consumer("S", durable_name="G", max_deliver=1, metadata=metadata)
+        await eventually(rig.is_drained)
+    assert keys == [None, b"a"]

@@ -86,6 +86,8 @@ class Batcher:
             for entry, failure in zip(batch, errors, strict=True):
                 _finish(entry, failure)
         else:
+            for entry in batch:
+                entry.lease.waiting[0].renew_effects()
             await self._handle(batch[: len(batch) // 2], is_part=True)
             await self._handle(batch[len(batch) // 2 :], is_part=True)
 

@@ -1,5 +1,6 @@
 """A lease, its deliveries, and how those are read from what the server sends."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from urllib.parse import unquote_to_bytes
 
@@ -18,6 +19,12 @@ class Delivery(Struct, gc=False):
     reply: str
     consumer_seq: int
     effects: Effects | None  # None if its consumer has no state
+
+    def renew_effects(self) -> None:
+        """Prepare for another call, which no task that an earlier one left running can affect."""
+        if self.effects:
+            self.effects = self.effects.fresh()
+            self.message = replace(self.message, _effects=self.effects)
 
 
 class Lease(Struct, eq=False):

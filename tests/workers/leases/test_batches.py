@@ -114,3 +114,24 @@ async def test_a_batch_that_raises_commits_nothing_twice(jetray_server):
         await eventually(rig.is_drained)
     assert await rig.values() == dict.fromkeys("abd", b"01") | {"x": b"1"}
     assert await rig.outputs() == {key: [b"0", b"01"] for key in "abd"} | {"x": [b"1"]}
+
+
+async def test_a_task_that_a_failed_batch_left_running_changes_nothing(jetray_server):
+    rig, retried = await Rig.create(jetray_server, "state", max_deliver=1), asyncio.Event()
+    await rig.publish(["a", "bad"])
+
+    async def add_one(message):
+        if message.key == b"bad":
+            raise ValueError("bad")
+        await retried.wait()
+        message.set_state(b"%d" % (int(message.state or 0) + 1))
+        message.publish("totals.a", message.state)
+
+    async def handler(messages):
+        if len(messages) == 1:
+            retried.set()
+        await asyncio.gather(*map(add_one, messages))
+
+    async with rig.pool(handler, batch=2, batch_wait_s=FOREVER_S, max_workers=1):
+        await eventually(rig.values)
+    assert (await rig.values(), await rig.outputs()) == ({"a": b"1"}, {"a": [b"1"]})

@@ -205,6 +205,50 @@ async def test_a_commit_waits_for_a_full_outbox_and_uses_up_no_delivery(tmp_path
         assert calls == [1, 2, 3, 4, 5, 6] and "full" in caplog.text
 
 
+async def test_a_handler_that_outlives_its_group_takes_no_effect_in_the_next(jetray_server, caplog):
+    rig, recreated, calls = await Rig.create(jetray_server, "state"), asyncio.Event(), []
+    config = (await rig.js.consumer_info("S", "G")).config
+    await rig.publish("a")
+
+    async def handler(message):
+        calls.append(message.sequence)
+        await recreated.wait()
+        total(message)
+
+    async with rig.pool(handler, min_workers=1):
+        try:
+            await eventually(lambda: calls)
+            await rig.js.delete_consumer("S", "G")
+            await rig.js.add_consumer("S", config)
+        finally:
+            recreated.set()
+        await eventually(rig.is_drained)
+        await eventually(lambda: "may not have taken effect" in caplog.text)
+    await assert_exact(rig, "a", [0])
+    assert calls == [1, 1]
+
+
+async def test_a_worker_that_is_stopping_gives_up_a_commit_that_must_wait(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("jetray.workers.leases.answers.STOPPING_S", 0)
+    cluster = Cluster(tmp_path, 1, "consumer: {outbox_bytes: 1048576}")
+    async with cluster, Server(cluster, is_jetray=True) as server:
+        rig, calls = await Rig.create(server, "state"), []
+        await rig.js.update_stream(name="OUT", subjects=["totals.*"], max_bytes=1, discard="new")
+        await rig.publish("a", count=3)
+
+        def handler(message):
+            calls.append(message.sequence)
+            message.set_state(message.data)
+            message.publish("totals.a", message.data * 600_000)
+
+        async with rig.pool(handler, run=1):
+            await eventually(lambda: 3 in calls)
+        assert "the worker stops without the commit of message 3" in caplog.text
+        assert await rig.values() == {"a": b"1"}
+
+
 async def test_leases_are_handed_back_when_a_quick_handler_hangs(jetray_server, monkeypatch):
     monkeypatch.setattr(run_length, "RUN_S", 3600)
     monkeypatch.setattr("jetray.workers.member.SURPLUS_S", 0.05)
