@@ -222,7 +222,7 @@ class ConsumerLeader:
             if config.has_state:
                 self._commits = commits = CommitHandler(context)
                 self._requests.add_calls(StateCalls(context, commits, self._listings))
-                self._backups = StateBackups(context, commits.sender)
+                self._backups = StateBackups(context, session, commits)
                 self._requests.add_calls(self._backups)
                 self._requests.add_calls(StateRestore(context, commits.sender))
             self._ack_handler = ack_handler = self._commits or GroupAckHandler(context)

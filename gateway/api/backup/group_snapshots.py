@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from msgspec import msgpack
+from msgspec import json, msgpack
 
 from jetray.backup.format import limits
 from jetray.backup.format.archive import ArchivedConsumer
@@ -48,20 +48,31 @@ class GroupSnapshots:
     def __init__(self, api: ApiContext, account: str, stream: str, id_: str) -> None:
         self._api, self._account, self._stream, self._id = api, account, stream, id_
         self._names: list[str] = []
+        self._senders: dict[str, str] = {}  # what streams call each group, by its name
         self._renewed_s = time.monotonic()
 
-    async def prepare(self, consumers: dict[str, ArchivedConsumer]) -> None:
-        """Call this before the messages are pinned."""
+    async def prepare(self, consumers: dict[str, ArchivedConsumer]) -> list[str]:
+        """Return the senders whose output positions `open` needs. Call it before the pin."""
         self._names = [
             name
             for name, each in consumers.items()
             if each.config.get("metadata", {}).get(group_api.STATE) == "true"
         ]
-        await self._ask_all(StateBackups.prepare, Fields)
+        answers = await self._ask_all(StateBackups.prepare, Fields)
+        self._senders = {name: each["sender"] for name, each in answers.items()}
+        return list(self._senders.values())
 
-    async def open(self, consumers: dict[str, ArchivedConsumer]) -> dict[str, ArchivedConsumer]:
+    async def open(
+        self, consumers: dict[str, ArchivedConsumer], positions: Fields
+    ) -> dict[str, ArchivedConsumer]:
         """Return the consumers with each group as of its cut. Call it once messages are pinned."""
-        cuts = await self._ask_all(StateBackups.open, ArchivedConsumer)
+
+        def cut_of(name: str) -> Awaitable[ArchivedConsumer]:
+            position = json.encode(positions.get(self._senders[name]))
+            query = self._query(StateBackups.open, name, position)
+            return self._api.leaders.consumer(query, ArchivedConsumer)
+
+        cuts = await from_each_consumer(cut_of, list(self._senders))
         deleted, self._names = set(self._names) - cuts.keys(), list(cuts)
         return {name: each for name, each in (consumers | cuts).items() if name not in deleted}
 

@@ -26,6 +26,7 @@ from jetray.backup.format.group_records import GroupRecords
 from jetray.backup.restore.acked import AckedMessages
 from jetray.backup.restore.consumers import restored_consumers
 from jetray.consumer.api.state_restore import StateRestore
+from jetray.consumer.state.records import output_header, value_header_bytes
 from jetray.gateway.api.backup.transfer import BackupTransfer
 from jetray.gateway.api.calls.streams import without_paging
 from jetray.gateway.api.context import ApiContext, ClientCall
@@ -46,6 +47,7 @@ from jetray.protocol.api.backup_api import (
     SERVING_REVISION,
     RestoreRequest,
 )
+from jetray.protocol.api.commit_api import SUBJECT_BYTES
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.protocol.api.errors import ApiError
 from jetray.protocol.subjects import matches
@@ -77,6 +79,7 @@ class RestoreTransfer(BackupTransfer):
         self._end = RestoreEnd(0, [])
         self._last_seq = 0
         self._room_bytes = inf
+        self._record_room_bytes = inf  # for groups' values and outputs, beside the messages
         self._unconfirmed: deque[tuple[Query, Sent]] = deque()
         self._renewed_s = time.monotonic()
         self._acked: AckedMessages | None = None  # in a WorkQueue
@@ -140,6 +143,9 @@ class RestoreTransfer(BackupTransfer):
                 await self._store_messages(part)
             elif self._reader.head is not None:
                 self._end = self._checked_end(self._reader.head)
+                self._record_room_bytes = self._record_allowance(
+                    len(self._reader.head.keyed_states)
+                )
             await asyncio.sleep(0)
             await self._renew_if_due()
         await self._renew_if_due()
@@ -165,17 +171,37 @@ class RestoreTransfer(BackupTransfer):
 
     async def _store_records(self, records: GroupRecords) -> None:
         name = records.group
-        self._check_outputs(records)
+        self._check_output_sizes(records)
+        self._check_output_permissions(records)
+        if self._record_room_bytes < inf:
+            self._reserve_record_bytes(records)
         if not self._state_groups:
             groups = [each for each in self._end.consumers if each[0].has_state]
             created = await self._send_end(replace(self._end, consumers=groups))
             self._state_groups = created["groups"]
+        if name not in self._state_groups:
+            raise RESTORE_FAILED(f"consumer {name!r} has values, and is not a group with state")
         before, body = [str(self._record_counts[name])], msgpack.encode(records)
         query = Query(StateRestore.add_records, self._account, before, body)
         await self._request_with_retries(self._state_groups[name], query)
         self._record_counts[name] += len(records.values) + len(records.outputs)
 
-    def _check_outputs(self, records: GroupRecords) -> None:
+    def _check_output_sizes(self, records: GroupRecords) -> None:
+        """Refuse outputs that are too large for any commit."""
+        max_payload = self._api.info.server.max_payload
+        for each in records.outputs:
+            if len(each.subject) > SUBJECT_BYTES:
+                raise RESTORE_FAILED(
+                    f"an output of group {records.group!r} has a subject of over"
+                    f" {SUBJECT_BYTES} bytes"
+                )
+            if (size_bytes := len(each.headers) + len(each.payload)) > max_payload:
+                raise RESTORE_FAILED(
+                    f"an output of group {records.group!r} has {size_bytes} bytes, and"
+                    f" gateway.max_payload is {max_payload}"
+                )
+
+    def _check_output_permissions(self, records: GroupRecords) -> None:
         """Refuse outputs that a user with limited permissions could not have committed."""
         if (permissions := self._call.permissions) is None:
             return
@@ -223,6 +249,34 @@ class RestoreTransfer(BackupTransfer):
             self._room_bytes -= sum(map(len, column)) + len(column)
         if self._room_bytes < 0:
             raise RESTORE_FAILED("it holds more than max_bytes, its share of the account's quota")
+
+    def _record_allowance(self, groups: int) -> float:
+        """Return the most bytes that commits could have given so many groups, in this account.
+
+        The nth group has always shared `max_bytes` with n - 1 others, but the first may have filled
+        it alone. Each can pass its share by one commit, and by one more into an empty outbox.
+        """
+        quota = self._api.quota(self._account)
+        max_bytes = stream_api.decode_update(self._stream, self._config).max_bytes
+        if max_bytes <= 0 or max(quota.max_storage, quota.storage_max_stream_bytes) < 0:
+            return inf
+        if quota.max_storage < 0:  # then `max_bytes` may have been lowered since
+            max_bytes = quota.storage_max_stream_bytes
+        excess_bytes = 2 * self._api.info.server.max_payload + limits.UNCOUNTED_RECORD_BYTES
+        return sum(max_bytes // nth + excess_bytes for nth in range(1, groups + 1))
+
+    def _reserve_record_bytes(self, records: GroupRecords) -> None:
+        """Count values and outputs against the account's quota, as their group's store does."""
+        for value in records.values:
+            self._record_room_bytes -= value_header_bytes(value.key) + len(value.data)
+        for output in records.outputs:
+            header = output_header(output.subject, output.headers)
+            self._record_room_bytes -= len(header) + len(output.payload)
+        if self._record_room_bytes < 0:
+            raise RESTORE_FAILED(
+                "its groups' values and outputs take more than max_bytes, their share of the"
+                " account's quota"
+            )
 
     async def _wait_for_confirmations(self, most: int) -> None:
         """Take the answers that have come, and wait until at most so many runs are unconfirmed."""

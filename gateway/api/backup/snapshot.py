@@ -73,10 +73,11 @@ class SnapshotTransfer(BackupTransfer):
         # Consumers go first, so that none is ahead of the messages.
         consumers = {} if request.no_consumers else await self._consumers()
         try:
-            await self._groups.prepare(consumers)
-            query = self._query(BackupHandler.open_snapshot, after)
+            senders = await self._groups.prepare(consumers)
+            query = Query(BackupHandler.open_snapshot, self._account, [self._id, *senders], after)
             opened = await leaders.raft_group(self._raft_group, query, Fields)
-            consumers = await self._groups.open(consumers)
+            positions = opened["state"].pop("jetray_output_positions", {})
+            consumers = await self._groups.open(consumers, positions)
             self._check_targets(consumers)
         except ApiError:
             await self._close()
@@ -201,8 +202,8 @@ class SnapshotTransfer(BackupTransfer):
         del self._buffer[:size]
         self._api.publish(self._account, self._to, chunk, reply=reply)
 
-    def _query(self, step: ApiCall, body: bytes = b"") -> Query:
-        return Query(step, self._account, [self._id], body)
+    def _query(self, step: ApiCall) -> Query:
+        return Query(step, self._account, [self._id])
 
 
 def _clamp(size_bytes: int, default_bytes: int, most_bytes: int) -> int:

@@ -15,7 +15,7 @@ from msgspec import DecodeError, Meta, Struct, field, msgpack
 
 from jetray.backup.format import limits
 from jetray.backup.format.compression import BadBackup, Decompressor, compress, extension
-from jetray.protocol.api.api_json import is_valid_name
+from jetray.protocol.api.api_json import NAME_BYTES, is_valid_name
 from jetray.protocol.api.commit_api import MAX_TTL_NS, VALUE_BYTES
 from jetray.protocol.api.group_api import KEY_BYTES
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES
@@ -145,7 +145,7 @@ class RecordsReader:
             found.outputs[each] > expected.outputs.get(each, 0) for each in streams
         ):
             raise BadBackup(f"group {name!r} has more values or outputs than its state says")
-        if not all(map(is_valid_name, streams)):
+        if not all(is_valid_name(each) and len(each.encode()) <= NAME_BYTES for each in streams):
             raise BadBackup(f"an output of group {name!r} names no valid stream")
         if not all(map(is_valid_literal, {output.subject for output in outputs})):
             raise BadBackup(f"an output of group {name!r} has an invalid subject")

@@ -11,6 +11,9 @@ RUN_MESSAGES = 4096
 RUN_BYTES = 512 << 10
 RUN_RECORDS = 2048  # of a group with state: values or outputs that are handled at one time
 RECORDS_BYTES = 2 * ENTRY_BYTES  # of those, which are about `RUN_BYTES` unless one is larger
+# By which a group may pass its share of `max_bytes`, beside two commits: the times and keys of
+# values that had yet to commit when the share was checked.
+UNCOUNTED_RECORD_BYTES = 1 << 20
 LONG_RUN_MESSAGES = 32  # from which a snapshot takes a stored run whole
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
 RESTORE_FINISH_TIMEOUT_S = 3600.0  # nats-server does most of a restore's work at its end
@@ -21,6 +24,7 @@ WINDOW_BYTES = 8 << 20  # sent and not yet answered
 LARGEST_WINDOW_BYTES = 32 << 20
 SMALLEST_BYTES = 1024  # of a chunk and of a window
 SUBSCRIBER_TIMEOUT_S = 2.0  # for a subscriber to a snapshot's subject
+PREPARED_S = 5.0  # that a group with state waits for a snapshot's messages to be pinned
 CLIENT_TIMEOUT_S = 15.0  # before a client is taken to have abandoned a snapshot or a restore
 GATEWAY_TIMEOUT_S = 60.0  # before a stream or meta takes a gateway to have done so
 RENEW_S = GATEWAY_TIMEOUT_S / 6  # between a gateway's signs that it has not

@@ -32,6 +32,8 @@ def restored_consumers(
     for name, consumer in head.consumers.items():
         config = with_replicas(consumer.config, stream.num_replicas, stream.retention)
         if config.get("sourcing") or config.get("direct"):
+            if consumer.state.jetray_keyed is not None:
+                raise RESTORE_FAILED(f"consumer {name!r} has values, and serves a source or mirror")
             # nats-server's own, for a source or mirror. jetray makes those itself, but until it
             # has, an interest stream would delete the messages that the copy has yet to read.
             if stream.retention != "interest" or config.get("direct"):

@@ -6,12 +6,16 @@ A gateway sends `PREPARE`, pins the stream's messages, sends `OPEN`, and at last
 - On a limits stream the cut is taken at `PREPARE`, so the group is not ahead of the messages.
 - A WorkQueue or interest stream removes what is acked, so there it is taken at `OPEN`. Otherwise a
   message that is acked in between would be in the backup neither as a message nor as an effect.
-  For the same reason, outputs for the group's own stream stay in the outbox until then.
+  Until then, commits of messages that came after `PREPARE` are told to try again. Such a message
+  may be missing from the pinned ones, and a restored source would then copy it a second time.
+- Outputs for the group's own stream stay in the outbox from `PREPARE` to `OPEN`. A request in
+  flight may still store some, so `OPEN` says how many the pinned messages have.
 """
 
 from itertools import islice
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import replace
 
 from jetray.backup.format import limits
 from jetray.backup.format.archive import ArchivedConsumer
@@ -26,14 +30,18 @@ from jetray.backup.format.group_records import (
 from jetray.consumer.api.backup import backup_state
 from jetray.consumer.api.calls import Continuation
 from jetray.consumer.context import LeaderContext
-from jetray.consumer.keyed.output_sender import OutputSender
+from jetray.consumer.feed.session import StreamSession
+from jetray.consumer.groups.commit_handler import CommitHandler
 from jetray.consumer.state import records
+from jetray.consumer.state.keyed_state import Target
 from jetray.protocol.api import consumer_api, errors
 from jetray.protocol.api.backup_api import SNAPSHOT_FAILED
 from jetray.roaring import BitMap64
 from jetray.store.errors import Damaged
 from jetray.store.messages.live import LiveMessages
 from jetray.wire.api_call import ApiCall, Fields, Permission, Result, Retry
+from jetray.wire.bitmaps import oldest
+from jetray.wire.consumer_feed import OutputPosition
 from jetray.wire.gateway import ApiRequest
 from jetray.wire.restore import RecordsPage
 
@@ -43,11 +51,13 @@ class _Cut(Struct):
     view: LiveMessages
     output_seqs: BitMap64
     clock_offset_ns: int
+    own_target: Target | None  # the queue for the group's own stream
 
 
 class _OpenBackup(Struct):
     cursor: int  # at `PREPARE`
     unfinished: BitMap64  # likewise
+    known_seq: int  # the stream had reached it by then
     expiry_s: float
     cut: _Cut | None = None
     is_open: bool = False
@@ -56,8 +66,10 @@ class _OpenBackup(Struct):
 class StateBackups:
     """Handles the `GROUP.BACKUP.*` requests, whose third name is the backup's id."""
 
-    def __init__(self, context: LeaderContext, sender: OutputSender) -> None:
-        self._context, self._sender = context, sender
+    def __init__(
+        self, context: LeaderContext, session: StreamSession, commits: CommitHandler
+    ) -> None:
+        self._context, self._session, self._commits = context, session, commits
         self._backups: dict[str, _OpenBackup] = {}
 
     @property
@@ -78,16 +90,24 @@ class StateBackups:
 
     @ApiCall("GROUP.BACKUP.PREPARE", Permission.INTERNAL, Retry.READ_ONLY)
     def prepare(self, request: ApiRequest) -> Result | Continuation:
+        """Return the name under which the group's outputs are counted by their streams."""
         return self._prepare(request.names[2])
 
     @ApiCall("GROUP.BACKUP.OPEN", Permission.INTERNAL, Retry.READ_ONLY)
     def open(self, request: ApiRequest) -> ArchivedConsumer:
-        """Return the group as the archive's head has it."""
+        """Return the group as the archive's head has it.
+
+        The body is the stream's `OutputPosition` for this group as of the pinned messages, or null.
+        """
         backup = self._renewed(request.names[2])
-        if backup.cut is None or not (backup.is_open or self._keeps_acked):
-            if backup.cut is not None:  # the stream's retention has changed since
-                backup.cut.view.close()
+        if backup.cut is None:
             backup.cut = self._cut(self._acked_since(backup))
+        elif not (backup.is_open or self._keeps_acked):
+            self._close(request.names[2])
+            raise SNAPSHOT_FAILED("the stream's retention has changed")
+        position = json.decode(request.body, type=OutputPosition | None)
+        if position is not None and not backup.is_open:
+            self._leave_out_stored(backup.cut, position)
         backup.is_open = True
         self._update_hold()
         return backup.cut.consumer
@@ -143,12 +163,14 @@ class StateBackups:
         if len(self._backups) >= limits.MAX_TRANSFERS:
             raise errors.TOO_MANY_REQUESTS()
         unfinished = committed.unfinished | committed.unremoved
-        expiry_s = context.now_s + limits.CLIENT_TIMEOUT_S
-        backup = self._backups[name] = _OpenBackup(committed.cursor, unfinished, expiry_s)
+        backlog, expiry_s = self._session.backlog.seqs, context.now_s + limits.PREPARED_S
+        known_seq = max(context.state.cursor, backlog.max() if backlog else 0)
+        backup = _OpenBackup(committed.cursor, unfinished, known_seq, expiry_s)
+        self._backups[name] = backup
         if self._keeps_acked:
             backup.cut = self._cut(None)
         self._update_hold()
-        return {}
+        return {"sender": context.replica.address.mailbox}
 
     def _acked_since(self, backup: _OpenBackup) -> AckedMeanwhile | None:
         """Say what the pinned messages of a WorkQueue may include, though it is finished."""
@@ -167,12 +189,23 @@ class StateBackups:
         state = backup_state(committed, context.config.max_deliver)
         state.jetray_keyed = ArchivedKeyedState(context.record_store.value_count, counts, acked)
         consumer = ArchivedConsumer(consumer_api.config_json(context.config), state)
-        return _Cut(consumer, view, output_seqs, committed.clock_offset_ns)
+        own = committed.keyed.targets.get(context.spec.stream)
+        if own is not None:
+            own = replace(own, seqs=own.seqs.copy())
+        return _Cut(consumer, view, output_seqs, committed.clock_offset_ns, own)
+
+    def _leave_out_stored(self, cut: _Cut, position: OutputPosition) -> None:
+        """Take out of a cut the outputs that are among the pinned messages of its own stream."""
+        own, keyed = cut.own_target, cut.consumer.state.jetray_keyed
+        if own is not None and own.series == position.series and position.count > own.passed:
+            assert keyed is not None
+            cut.output_seqs -= oldest(own.seqs, position.count - own.passed)
+            keyed.outputs[self._context.spec.stream] = len(own.seqs & cut.output_seqs)
 
     def _renewed(self, name: str) -> _OpenBackup:
         backup = self._backups.get(name)
         if backup is None:
-            raise SNAPSHOT_FAILED("its leader has changed")
+            raise SNAPSHOT_FAILED("its leader has changed, or has waited too long for the backup")
         backup.expiry_s = self._context.now_s + limits.GATEWAY_TIMEOUT_S
         return backup
 
@@ -183,5 +216,7 @@ class StateBackups:
         self._update_hold()
 
     def _update_hold(self) -> None:
-        awaits_cut = any(backup.cut is None for backup in self._backups.values())
-        self._sender.held_stream = self._context.spec.stream if awaits_cut else ""
+        prepared = [backup for backup in self._backups.values() if not backup.is_open]
+        self._commits.sender.held_stream = self._context.spec.stream if prepared else ""
+        known_seqs = [backup.known_seq for backup in prepared if backup.cut is None]
+        self._commits.held_after_seq = min(known_seqs) if known_seqs else None

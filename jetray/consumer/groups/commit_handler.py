@@ -32,6 +32,7 @@ _OTHER_GROUP: Final = encode_reply("unknown", "the group has been recreated or r
 _TOO_OLD: Final = encode_reply("unknown", "the lease has ended, too long ago to tell how")
 _NOT_LEADER: Final = encode_reply("retry", "the group's leader has changed")
 _OUT_OF_ORDER: Final = encode_reply("retry", "an earlier message of the lease is unfinished")
+_BACKUP_STARTING: Final = encode_reply("retry", "a backup of the stream is starting")
 
 
 class CommitHandler(GroupAckHandler):
@@ -43,6 +44,7 @@ class CommitHandler(GroupAckHandler):
         super().__init__(context)
         self.values = Values(context)
         self.sender = OutputSender(context)
+        self.held_after_seq: int | None = None  # commits of later messages wait for a backup's cut
         self._keyed = context.state.keyed
         self._damage_retry_s = 0.0
         # What the commits in hand have done, until `_propose_commits`.
@@ -126,6 +128,8 @@ class CommitHandler(GroupAckHandler):
             return encode_reply("refused", refusal)
         if obstacle := commit.obstacle or self._obstacle(commit, key):
             return encode_reply("retry", obstacle)
+        if self.held_after_seq is not None and max(seqs) > self.held_after_seq:
+            return _BACKUP_STARTING
         if self._context.config.sample_freq:
             self._sample(delivery)
         self._accept(commit, key, seqs)

@@ -91,7 +91,10 @@ class BackupHandler:
 
     @ApiCall("BACKUP.OPEN", Permission.INTERNAL, Retry.NEVER)
     def open_snapshot(self, request: ApiRequest) -> Sliced[Fields]:
-        """Pin the messages under the id in `names`. The body is the last sequence to leave out."""
+        """Pin the messages under the id in `names`. The body is the last sequence to leave out.
+
+        Further `names` are the groups whose output positions are wanted.
+        """
         name, after_seq = request.names[0], int(request.body)
         yield Wait.APPLIED
         stream, contents = self._stream, self._contents
@@ -106,10 +109,13 @@ class BackupHandler:
         omitted.run_optimize()
         spec = contents.spec
         itself = Predecessor(spec.created_ns, contents.last_seq, stream.registry.epoch)
+        positions = stream.state.output_positions
+        senders = [sender for sender in request.names[1:] if sender in positions]
         extra = {
             "jetray_omitted": omitted.serialize() if after_seq else None,
             "jetray_places": stream.state.cursors,
             "jetray_predecessors": [*spec.predecessors, itself],
+            "jetray_output_positions": {sender: positions[sender] for sender in senders},
         }
         return {"config": info["config"], "state": info["state"] | extra}
 

@@ -24,6 +24,7 @@ class OutputIngest:
 
     def __init__(self, stream: StreamContext, admission: Admission, jobs: JobQueue) -> None:
         self._replica, self._state, self._jobs = stream.replica, stream.state, jobs
+        self._contents = stream.contents
         self._admission, self._writer = admission, admission.writer
         self._proposed: dict[str, OutputPosition] = {}  # by this leader, and perhaps not applied
         self._queued: set[tuple[Address, int]] = set()  # requests whose jobs have not begun
@@ -45,6 +46,8 @@ class OutputIngest:
         start = max(count + 1 - request.first_number, 0)  # of those that are not repeats
         if position is _NO_POSITION and len(known) >= OUTPUT_SENDERS:
             problem = f"the stream has had outputs from {OUTPUT_SENDERS} groups, which is the most"
+        elif self._contents.config.mirror is not None:
+            problem = "the stream is a mirror, which takes no outputs"
         elif request.stream_group == own_group and continues and start < len(request.subjects):
             subjects = self._admission.transformed(request.subjects[start:])
             new = Write(subjects, request.headers[start:], request.payloads[start:], {})

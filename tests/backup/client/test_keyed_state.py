@@ -134,10 +134,11 @@ async def test_an_output_for_the_groups_own_work_queue_is_not_lost(
 ):
     group = await KeyedGroup.create(jetray_server, "workqueue")
     await group.js.publish("in.a", b"7")
+    await group.js.publish("in.b", b"1")
 
     async def commit_and_give_the_output_time():
         await group.add_to_total((await group.fetch())[0], "in.next")
-        await group.put({"b": b"1"}, "out.b")
+        await group.add_to_total((await group.fetch())[0], "out.b")
         await group.stored(1)
 
     around(monkeypatch, GroupSnapshots, "open", before=commit_and_give_the_output_time)
