@@ -54,7 +54,7 @@ class CommitBinder:
             if commit.outputs:
                 bound.targets = self._bind_outputs(client, commit.outputs)
             if commit.state is not UNSET:
-                bound.writes, bound.value, bound.ttl_ns = True, commit.state, commit.ttl
+                bound.changes_value, bound.value, bound.ttl_ns = True, commit.state, commit.ttl
         except _Refused as refusal:
             bound.refusal = str(refusal)
         except _NotYet as obstacle:
@@ -123,7 +123,10 @@ def _subject_of(client: Origin, output: Output) -> bytes | None:
         raise _Refused(f"{_shown(output.subject)} is not a subject that can be published to")
     if not client.may_publish(subject):
         raise _Refused(f"the user may not publish to {_shown(output.subject)}")
-    return client.mapped(subject)
+    mapped = client.mapped(subject)
+    if mapped is not None and len(mapped) > commit_api.SUBJECT_BYTES:
+        raise _Refused(f"a mapping makes the subject {_shown(output.subject)} too long")
+    return mapped
 
 
 def _header_block(fields: dict[str, str] | None) -> bytes:

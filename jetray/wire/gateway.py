@@ -62,7 +62,7 @@ class BoundCommit(_Wire):
 
     count: int  # 0 if the commit could not be read
     delay_ns: int
-    writes: bool  # it sets or deletes the key's value
+    changes_value: bool  # it sets or deletes the key's value
     value: bytes | None
     ttl_ns: int
     targets: list[BoundOutputs]

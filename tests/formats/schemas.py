@@ -57,6 +57,11 @@ STORED = {
     "head identity": "actors.hosts.head_state:_Head",
     "launch": "actors.hosts.head_state:Launch",
     "last deployment": "actors.existing_ray.last_deployment:_Record",
+    "backup group records": "backup.format.group_records:GroupRecords",
+    "pool version": "workers.pools.deployed.directory:Version",
+    "pool refusal": "workers.pools.deployed.directory:Refusal",
+    "pool code": "workers.pools.code:Code",
+    "local Ray access": "actors.ray.local_ray:RayAccess",
 }
 BETWEEN_ACTORS = {
     "link greeting": "link.handshake:Greeting",
@@ -75,6 +80,8 @@ BETWEEN_ACTORS = {
     "server survey": "gateway.monitor.system:_StatsRequest|_StatsReply",
     "consumer to stream": "wire.consumer_feed:ToStream",
     "stream to consumer": "wire.consumer_feed:ToConsumer",
+    "group to target": "wire.consumer_feed:StoreOutputs",
+    "bound commit": "wire.gateway:BoundCommit",
     "source and origin": "wire.sources:SourceWire",
     "end of a restore": "wire.restore:RestoreEnd",
     "dead letter replay": (
@@ -93,6 +100,10 @@ BETWEEN_ACTORS = {
     "supervisor report": "actors.existing_ray.supervisor:Report",
     "setup report": "actors.hosts.head_state:SetupReport",
     "reloaded logins": "actors.auth_reload:_SavedAuth",
+    "page of a group's records": "wire.restore:RecordsPage",
+    "pool to worker": "workers.pools.actor:Setup",
+    "worker to pool": "workers.pools.actor:Placement,Report",
+    "pool status": "workers.pools.deployed.directory:Status",
     "worker watchdog": "workers.watchdog:LeaseReport",
     "worker watchdog settings": "workers.watchdog_process:WatchdogSettings",
 }
@@ -107,6 +118,8 @@ PUBLIC = {
     "pull request": "consumer.delivery.pull_request:PullRequest",
     "lease renewal": "protocol.api.group_api:LeaseRenewal",
     "nak options": "consumer.acks.ack_format:_NakOptions",
+    "delete request": "protocol.api.deletion:DeleteRequest",
+    "commit": "protocol.api.commit_api:Commit,CommitReply",
     "monitoring options": "gateway.monitor.server_stats:MonitorOptions",
     "stream config request": "protocol.api.stream_api:_ConfigRequest",
     "stream requests": (

@@ -82,11 +82,11 @@ def target_infos(context: LeaderContext, commits: CommitHandler) -> list[TargetI
         if not target.seqs:
             infos.append(TargetInfo(stream, "flowing", 0, 0))
             continue
-        progress, first = commits.sender.progress(stream), target.seqs.min()
-        waiting: TargetState = "waiting" if progress.problem else "flowing"
+        status, first = commits.sender.status(stream), target.seqs.min()
+        waiting: TargetState = "waiting" if status.problem else "flowing"
         now_ns = context.replica.now.wall_ns
         age_ns = max(now_ns - messages.time_of(first), 0) if first in messages.live else 0
         sizes = len(target.seqs), target.size_bytes, commits.is_full(stream)
-        state: TargetState = "blocked" if progress.is_blocked else waiting
-        infos.append(TargetInfo(stream, state, *sizes, progress.problem, age_ns))
+        state: TargetState = "blocked" if status.is_blocked else waiting
+        infos.append(TargetInfo(stream, state, *sizes, status.problem, age_ns))
     return infos

@@ -197,9 +197,9 @@ class StateBackups:
     def _leave_out_stored(self, cut: _Cut, position: OutputPosition) -> None:
         """Take out of a cut the outputs that are among the pinned messages of its own stream."""
         own, keyed = cut.own_target, cut.consumer.state.jetray_keyed
-        if own is not None and own.series == position.series and position.count > own.passed:
+        if own is not None and own.series == position.series and position.count > own.dequeued:
             assert keyed is not None
-            cut.output_seqs -= oldest(own.seqs, position.count - own.passed)
+            cut.output_seqs -= oldest(own.seqs, position.count - own.dequeued)
             keyed.outputs[self._context.spec.stream] = len(own.seqs & cut.output_seqs)
 
     def _renewed(self, name: str) -> _OpenBackup:

@@ -45,12 +45,11 @@ class StateCalls:
         audited=False,
     )
     def get(self, request: ApiRequest) -> KeyValue | Continuation:
-        return self._get(request)
+        return self._get(decode_request(request.body, ValueRequest).key)
 
-    def _get(self, request: ApiRequest) -> KeyValue | Continuation:
-        if self.commits.values.turn_is_spent:
-            return partial(self._get, request)
-        name = decode_request(request.body, ValueRequest).key
+    def _get(self, name: str) -> KeyValue | Continuation:
+        if self.commits.values.over_turn_budget:
+            return partial(self._get, name)
         if not name:
             raise state_api.NO_KEY()
         key = group_api.stored_key(unquote_to_bytes(name))
@@ -74,7 +73,7 @@ class StateCalls:
         return self._list(decode_request(request.body, ValuesRequest))
 
     def _list(self, request: ValuesRequest) -> ValuesPage | Continuation:
-        if self.commits.values.turn_is_spent:
+        if self.commits.values.over_turn_budget:
             return partial(self._list, request)
         self.commits.values.count_sent(limits.UNSENT_BYTES // 2)  # a page may be slow to make
         return self.listings.page(request)
@@ -95,7 +94,7 @@ class StateCalls:
     def resume(self, request: ApiRequest) -> TargetResponse:
         stream, sender = decode_request(request.body, TargetRequest).stream, self.commits.sender
         self._target(stream)
-        if not sender.progress(stream).is_blocked:
+        if not sender.status(stream).is_blocked:
             raise state_api.TARGET_NOT_BLOCKED(stream)
         sender.resume(stream)
         return TargetResponse(len(self._target(stream).seqs))

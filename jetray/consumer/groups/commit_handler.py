@@ -151,7 +151,7 @@ class CommitHandler(GroupAckHandler):
         """Return why a commit can never take effect, or nothing."""
         if count != commit.count:
             return f"its count is {commit.count}, and the lease has {count} up to this message"
-        if commit.writes and not key:
+        if commit.changes_value and not key:
             return "the message has no key, so it can have no state"
         store = self._context.record_store
         is_full = store.value_count >= limits.MAX_VALUES
@@ -181,7 +181,7 @@ class CommitHandler(GroupAckHandler):
             return "the group is being deleted"
         for each in commit.targets:
             if self.is_full(each.stream):
-                problem = self.sender.progress(each.stream).problem or "it is slow to take them"
+                problem = self.sender.status(each.stream).problem or "it is slow to take them"
                 return f"the outbox for stream {each.stream} is full: {problem}"
         targets = self._keyed.targets
         if len(targets) + len(commit.targets) > limits.MAX_TARGETS:
@@ -219,7 +219,7 @@ class CommitHandler(GroupAckHandler):
             now_ns = context.clock_ns
             expiry_ns = now_ns + commit.ttl_ns if commit.ttl_ns else 0
             self.values.set(key, Value(commit.value, now_ns, expiry_ns))
-        elif commit.writes:
+        elif commit.changes_value:
             self.values.set(key, None)
         for each in commit.targets:
             if each.stream not in self._output_seqs:

@@ -94,7 +94,7 @@ class GroupDispatcher:
         fetched = bodies.by_seq and len(queues.staged_keys) > awaited
         if fetched and not self._grant_first_deliveries(sink, awaited):
             self._grant_staged(sink, awaited)
-        if self._commits is not None and self._commits.values.turn_is_spent:
+        if self._commits is not None and self._commits.values.over_turn_budget:
             self._context.schedule_next_turn()
             return
         if self._replaying and reader.is_fetching(bodies.target) and not reader.problem:
@@ -247,7 +247,7 @@ class GroupDispatcher:
             # In a group with state, find the value that the run's first message carries.
             name, state_line = key if isinstance(key, bytes) else b"", b""
             if commits is not None:
-                if commits.values.turn_is_spent:
+                if commits.values.over_turn_budget:
                     unfetched.append(key)
                     break
                 try:

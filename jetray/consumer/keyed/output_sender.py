@@ -34,7 +34,7 @@ _NO_ANSWER: Final = "the stream does not answer: it has no leader, or has been d
 _DAMAGED: Final = "the next output is damaged on this replica's disk, and is being repaired"
 
 
-class Progress:
+class TargetStatus:
     """What only the leader knows of one target: its request in flight, and why it is not moving."""
 
     def __init__(self) -> None:
@@ -54,15 +54,15 @@ class OutputSender:
         self._context = context
         self._replica = context.replica
         self._targets = context.state.keyed.targets
-        self._progress: dict[str, Progress] = {}
+        self._statuses: dict[str, TargetStatus] = {}
         self._requests: dict[int, str] = {}  # the streams' names, by request id
         self._last_id = context.replica.random.getrandbits(48)  # unlike an earlier leader's ids
 
-    def progress(self, stream: str) -> Progress:
-        progress = self._progress.get(stream)
-        if progress is None:
-            progress = self._progress[stream] = Progress()
-        return progress
+    def status(self, stream: str) -> TargetStatus:
+        status = self._statuses.get(stream)
+        if status is None:
+            status = self._statuses[stream] = TargetStatus()
+        return status
 
     def flush(self) -> None:
         """Send the next outputs of each target that awaits no answer, or is due for a retry."""
@@ -70,23 +70,23 @@ class OutputSender:
         for stream, target in self._targets.items():
             if not target.seqs or stream == self.held_stream:
                 continue
-            progress = self.progress(stream)
-            if now_s >= progress.retry_s:
+            status = self.status(stream)
+            if now_s >= status.retry_s:
                 if not room:
                     self._context.schedule_next_turn()
                     return
                 if not self._is_committed(stream, target):
                     continue  # the commit brings another flush
                 room -= 1
-                self._send(stream, target, progress)
-            self._replica.schedule_tick(progress.retry_s)
+                self._send(stream, target, status)
+            self._replica.schedule_tick(status.retry_s)
 
     def on_reply(self, reply: OutputsStored) -> None:
         stream = self._requests.pop(reply.request_id, None)
         if stream is None:
             return
-        target, progress = self._targets[stream], self.progress(stream)
-        progress.request_id, progress.found_group = 0, reply.stream_group
+        target, status = self._targets[stream], self.status(stream)
+        status.request_id, status.found_group = 0, reply.stream_group
         if stream == self.held_stream:
             return  # the request goes again, and gets the same answer
         position = reply.position
@@ -100,14 +100,14 @@ class OutputSender:
         elif count < target.confirmed:
             self._block(stream, _STREAM_LOST)
         else:
-            progress.problem, progress.is_blocked = reply.problem, False
-            if count > target.passed:
-                self._remove(stream, oldest(target.seqs, count - target.passed), stored=True)
-                progress.attempts, progress.retry_s = 0, -inf
+            status.problem, status.is_blocked = reply.problem, False
+            if count > target.dequeued:
+                self._remove(stream, oldest(target.seqs, count - target.dequeued), stored=True)
+                status.attempts, status.retry_s = 0, -inf
 
     def open(self, stream: str, stream_group: str, resumed: bool = False) -> None:
         """Start a new series for a stream, with any outputs that wait for it."""
-        self._forget_progress(stream)
+        self._forget_status(stream)
         self._context.propose(
             commands.OpenTarget(stream, stream_group, self._replica.epoch, resumed)
         )
@@ -119,27 +119,27 @@ class OutputSender:
         lost.remove_range(messages.last_seq + 1, messages.last_seq + (1 << 32))
         if lost:
             self._remove(stream, lost, stored=False)
-        self.open(stream, self.progress(stream).found_group, resumed=True)
+        self.open(stream, self.status(stream).found_group, resumed=True)
 
     def drop_first(self, stream: str) -> None:
         """Give up a target's oldest output. The series goes on, so no other is stored twice."""
         self._remove(stream, oldest(self._targets[stream].seqs, 1), stored=False)
-        progress = self.progress(stream)
-        self._requests.pop(progress.request_id, None)
-        progress.request_id, progress.attempts, progress.retry_s = 0, 0, -inf
+        status = self.status(stream)
+        self._requests.pop(status.request_id, None)
+        status.request_id, status.attempts, status.retry_s = 0, 0, -inf
 
     def drop_all(self, stream: str) -> None:
         """Give up all of a target's outputs. A blocked target is resumed, and any other closed."""
         if seqs := self._targets[stream].seqs.copy():
             self._context.propose(commands.RemoveOutputs(stream, seqs, 0, False))
-        if self.progress(stream).is_blocked:
+        if self.status(stream).is_blocked:
             self.resume(stream)
         else:
             self.close(stream)
 
     def close(self, stream: str) -> None:
         """Forget a target whose queue is empty."""
-        self._forget_progress(stream)
+        self._forget_status(stream)
         self._context.propose(commands.CloseTarget(stream))
 
     def _is_committed(self, stream: str, target: Target) -> bool:
@@ -149,24 +149,24 @@ class OutputSender:
             return False
         return target.seqs.min() in committed.seqs
 
-    def _send(self, stream: str, target: Target, progress: Progress) -> None:
+    def _send(self, stream: str, target: Target, status: TargetStatus) -> None:
         context, replica = self._context, self._replica
-        if progress.request_id and progress.attempts > 1 and not progress.is_blocked:
-            progress.problem = _NO_ANSWER
-        gateways, attempt = replica.gateways(), progress.attempts
-        progress.attempts += 1
-        delay_s = min(limits.RETRY_S * progress.attempts, limits.MAX_RETRY_S)
-        progress.retry_s = context.now_s + delay_s
+        if status.request_id and status.attempts > 1 and not status.is_blocked:
+            status.problem = _NO_ANSWER
+        gateways, attempt = replica.gateways(), status.attempts
+        status.attempts += 1
+        delay_s = min(limits.RETRY_S * status.attempts, limits.MAX_RETRY_S)
+        status.retry_s = context.now_s + delay_s
         if target.series[0] != replica.epoch or target.seqs.min() not in replica.messages.live:
             self._block(stream, _GROUP_LOST)
             return
-        if not progress.request_id:
+        if not status.request_id:
             self._last_id += 1
-            progress.request_id, self._requests[self._last_id] = self._last_id, stream
+            status.request_id, self._requests[self._last_id] = self._last_id, stream
         try:
-            request = self._next_request(target, progress.request_id)
+            request = self._next_request(target, status.request_id)
         except Damaged:
-            progress.problem = _DAMAGED
+            status.problem = _DAMAGED
             return
         if gateways:
             forward = ForwardToStream(context.spec.account, stream, msgpack.encode(request))
@@ -189,7 +189,7 @@ class OutputSender:
             target.series,
             target.resumed,
             target.confirmed,
-            target.passed + 1,
+            target.dequeued + 1,
             subjects,
             blocks,
             batch.payloads,
@@ -203,14 +203,14 @@ class OutputSender:
         else:
             self._context.propose(command)
 
-    def _forget_progress(self, stream: str) -> None:
-        if (progress := self._progress.pop(stream, None)) is not None:
-            self._requests.pop(progress.request_id, None)
+    def _forget_status(self, stream: str) -> None:
+        if (status := self._statuses.pop(stream, None)) is not None:
+            self._requests.pop(status.request_id, None)
 
     def _block(self, stream: str, reason: str) -> None:
         """Mark a target as blocked, and raise the alert if it was not."""
-        progress = self.progress(stream)
-        was_blocked, progress.is_blocked, progress.problem = progress.is_blocked, True, reason
+        status = self.status(stream)
+        was_blocked, status.is_blocked, status.problem = status.is_blocked, True, reason
         if not was_blocked:
             # A deposed leader finds the stream ahead too, with the outputs of its successor.
             self._replica.read_index(lambda: self._alert(stream, reason))
@@ -239,6 +239,6 @@ class OutputSender:
 def _is_ahead(position: OutputPosition, target: Target) -> bool:
     """Whether a stream has had outputs that the group knows nothing of."""
     if position.series == target.series:
-        return position.count > target.passed + len(target.seqs)
+        return position.count > target.dequeued + len(target.seqs)
     has_other_epoch = position.count > 0 and position.series[0] != target.series[0]
     return position.series > target.series or (has_other_epoch and not target.resumed)

@@ -32,7 +32,7 @@ class Values:
         self._expiring_seq = 0  # a record whose removal is proposed, and may not have applied
 
     @property
-    def turn_is_spent(self) -> bool:
+    def over_turn_budget(self) -> bool:
         """Whether this loop turn has read or attached as many values as one turn should."""
         if self._turn_reads >= limits.TURN_VALUE_READS or self._turn_bytes >= limits.UNSENT_BYTES:
             return True

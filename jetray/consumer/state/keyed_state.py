@@ -25,13 +25,13 @@ def delivery_number(start_count: int, consumer_seq: int) -> int:
 class Target(Struct):
     """The queue of outputs for one stream.
 
-    Outputs are numbered densely within a series, from 1. The first in `seqs` is `passed + 1`.
+    Outputs are numbered densely within a series, from 1. The first in `seqs` is `dequeued + 1`.
     """
 
     stream_group: str = field(name="stream_group")  # empty if it is not known yet, after a restore
     series: OutputSeries = field(name="series")
     resumed: bool = field(name="resumed", default=False)  # an operator has started the series
-    passed: int = field(name="passed", default=0)  # outputs that were stored or dropped
+    dequeued: int = field(name="dequeued", default=0)  # outputs that were stored or dropped
     confirmed: int = field(name="confirmed", default=0)  # the last that the stream says it has
     seqs: BitMap64 = field(name="seqs", default_factory=BitMap64)  # of the waiting ones' records
     size_bytes: int = field(name="size_bytes", default=0)
@@ -78,6 +78,6 @@ class KeyedState(Struct):
         if (target := self.targets.get(stream)) is not None:
             target.seqs -= seqs
             target.size_bytes = max(target.size_bytes - size_bytes, 0) if target.seqs else 0
-            target.passed += len(seqs)
+            target.dequeued += len(seqs)
             if stored:
-                target.confirmed = target.passed
+                target.confirmed = target.dequeued

@@ -19,7 +19,7 @@ from tests.replica.harness import assignment
 ACK = "$JS.ACK.IN.G.IN.G.1.1.1.1.0.fence"
 RULES = {"publish": {"allow": ["$JS.ACK.>", "out.>", "old.>"], "deny": ["out.secret"]}}
 USERS = {"free": {"token": "free"}, "limited": {"token": "limited", "permissions": RULES}}
-MAPPINGS = [{"src": "old.*", "dest": "out.$1"}]
+MAPPINGS = [{"src": "old.*", "dest": "out.$1"}, {"src": "o.*", "dest": "out.$1"}]
 CONFIG = {"accounts": {ACCOUNT: {"users": USERS, "mappings": MAPPINGS}}}
 
 
@@ -83,7 +83,7 @@ async def test_outputs_are_mapped_and_bound_to_streams_that_need_have_no_leader(
 @pytest.mark.parametrize(("body", "writes"), [(b"", False), ({}, False), ({"state": None}, True)])
 async def test_an_absent_state_is_kept_and_a_null_one_deleted(commits, body, writes):
     bound = await commits.bind(body)
-    assert (bound.writes, bound.value, bound.refusal) == (writes, None, "")
+    assert (bound.changes_value, bound.value, bound.refusal) == (writes, None, "")
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ async def test_an_absent_state_is_kept_and_a_null_one_deleted(commits, body, wri
 async def test_a_bad_commit_is_refused_with_its_cause(commits, body, cause):
     bound = await commits.bind(body)
     assert cause in bound.refusal
-    assert (bound.writes, bound.targets) == (False, [])
+    assert (bound.changes_value, bound.targets) == (False, [])
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ async def test_a_bad_commit_is_refused_with_its_cause(commits, body, cause):
         ("out.*", {}, "not a subject"),
         ("out.a b", {}, "not a subject"),
         ("out." + "a" * commit_api.SUBJECT_BYTES, {}, "not a subject"),
+        ("o." + "a" * (commit_api.SUBJECT_BYTES - 2), {}, "a mapping makes"),
         ("$JS.API.STREAM.DELETE.OUT", {}, "no stream stores"),
         ("out.a", {"Nats-Rollup": "all"}, "no Nats-* header"),
         ("out.a", {"nats-msg-id": "1"}, "no Nats-* header"),
