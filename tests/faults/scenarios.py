@@ -132,6 +132,13 @@ async def without_meta(trial):
             await trial.must_serve("independent", "without meta")
 
 
+def _kill_replicas(trial, host, kind):
+    """Kill a host's actor of a kind. If it has none, the replicas are guests, so kill them all."""
+    kinds = [each for each, _ in host.brokers()]
+    assert kinds, f"no actor is found on {host}"
+    return trial.fault(faults.kill, host, kinds=[kind] if kind in kinds else "all")
+
+
 @scenario("jetray")
 async def worker_crashes(trial):
     """A worker stalls past its leases. Then workers are killed, each with its group's leader."""
@@ -141,7 +148,7 @@ async def worker_crashes(trial):
         [leader, *_] = await trial.peers("PAYMENTS", "LEDGER")
         async with (
             trial.fault(faults.kill_worker, None),
-            trial.fault(faults.kill, leader, kinds=["consumer"]),
+            _kill_replicas(trial, leader, "consumer"),
         ):
             await trial.must_serve("recovers", "after a worker and its group's leader were killed")
 
@@ -165,8 +172,8 @@ async def target_away(trial):
     async with trial.fault(faults.one_way_partition, target, mute=True):
         await asyncio.sleep(10 * TOTALS_WINDOW_S)
         async with (
-            trial.fault(faults.kill, target, kinds=["stream"]),
-            trial.fault(faults.kill, leader, kinds=["consumer"]),
+            _kill_replicas(trial, target, "stream"),
+            _kill_replicas(trial, leader, "consumer"),
             trial.fault(faults.kill_worker, None),
         ):
             pass

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from jetray.actors import logs
 from jetray.actors.data_dir import bootstrap, identity
+from jetray.actors.hosts.head_state import HEAD_ID_VARIABLE, HeadState
+from jetray.actors.hosts.host_dir import HostDir
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.config import config_file
 from jetray.link.directory import Endpoint
@@ -20,8 +22,9 @@ NODES = 5
 PORT = 4222
 TOKEN = "faults"
 RESERVE_BYTES = 8 << 20
+RAY_TOKEN = secrets.token_hex(16)
 PROFILE = f"""
-export PATH={sys.prefix}/bin:$PATH RAY_AUTH_TOKEN={secrets.token_hex(16)}
+export PATH={sys.prefix}/bin:$PATH RAY_AUTH_TOKEN={RAY_TOKEN}
 {SHIFTED_CLOCK}
 """
 
@@ -115,6 +118,8 @@ class OnRay(Jetray):
         (self.head.home / "jetray.yaml").write_text(self.settings)
         # With this file present, Ray does not look for a cloud metadata service either.
         (self.head.home / "ray_bootstrap_config.yaml").write_text(yaml.safe_dump(cluster))
+        # The autoscaler would pass this id to each host, whose certificates derive from it.
+        self._head_id = HeadState(HostDir(self.head.data.path)).create(self.head.address, RAY_TOKEN)
 
     def serve(self, host):
         self.keep_log_aside(host)
@@ -126,7 +131,8 @@ class OnRay(Jetray):
         else:
             start = f"-- ray start --address={self.head.address}:6379"
         host.serve(
-            f"jetray host start {start} --node-ip-address={host.address} --disable-usage-stats"
+            f"{HEAD_ID_VARIABLE}={self._head_id}"
+            f" jetray host start {start} --node-ip-address={host.address} --disable-usage-stats"
             f" && while test -e {DATA}/host.pid; do sleep 1; done"
         )
 
