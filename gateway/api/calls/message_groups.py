@@ -7,7 +7,7 @@ One request does a bounded amount of work, and its response says where to go on.
 import asyncio
 from dataclasses import dataclass
 
-from msgspec import Struct, json, msgpack
+from msgspec import json, msgpack
 
 from jetray.consumer.api.calls import ConsumerCalls
 from jetray.gateway.api.context import ApiContext
@@ -20,7 +20,12 @@ from jetray.protocol.api.api_json import decode_request, parse_time
 from jetray.protocol.api.cluster_api import StreamPageRequest
 from jetray.protocol.api.consumer_api import DEAD_LETTER
 from jetray.protocol.api.group_api import REPLAY_FAILED, ReplayRequest, ReplayResponse
-from jetray.protocol.api.stream_api import DeleteMessageRequest, GetMessageRequest
+from jetray.protocol.api.stream_api import (
+    DeleteMessageRequest,
+    GetMessageRequest,
+    GetMessageResponse,
+    StoredMessage,
+)
 from jetray.protocol.subjects import matches
 from jetray.protocol.transforms import Transform
 from jetray.stream.api.calls import StreamCalls
@@ -33,17 +38,6 @@ _REPLAY_DEAD_LETTERS = 1024  # that one request queues
 _REPLAY_HEADER_BYTES = 1 << 20  # and about the most that their headers take
 
 
-class _StoredMessage(Struct):
-    seq: int
-    time: str
-    hdrs: bytes = b""
-    data: bytes = b""
-
-
-class _GetResponse(Struct):
-    message: _StoredMessage
-
-
 @dataclass
 class _DeadLetterStream:
     """The stream that stores a consumer's dead letters."""
@@ -54,17 +48,17 @@ class _DeadLetterStream:
     filter: str
     last_seq: int
 
-    async def first_from(self, seq: int) -> _StoredMessage | None:
+    async def first_from(self, seq: int) -> StoredMessage | None:
         body = json.encode(GetMessageRequest(seq, next_by_subj=self.filter))
         query = Query(StreamCalls.get_message, self.account, [self.name], body)
         try:
-            return (await self.leaders.stream(query, _GetResponse)).message
+            return (await self.leaders.stream(query, GetMessageResponse)).message
         except errors.ApiError as error:
             if error.body.err_code != errors.NO_MESSAGE_FOUND.err_code:
                 raise
             return None
 
-    async def move(self, message: _StoredMessage, stream: str) -> None:
+    async def move(self, message: StoredMessage, stream: str) -> None:
         """Store a dead letter in `stream` as a new message, and then delete it here."""
         subject = headers.lookup(message.hdrs, dead_letters.SUBJECT) or b""
         block = dead_letters.republish_headers(message.hdrs)

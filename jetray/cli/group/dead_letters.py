@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import click
-from msgspec import Struct
 
 from jetray.cli.group.arguments import quoted_key, with_group_session
 from jetray.cli.group.display import as_text, print_payload, raw_option, shortened, to_the_second
@@ -15,6 +14,7 @@ from jetray.protocol.api import dead_letters
 from jetray.protocol.api.consumer_api import DEAD_LETTER, LARGEST_SEQ
 from jetray.protocol.api.errors import NO_MESSAGE_FOUND
 from jetray.protocol.api.group_api import KEYS_PAGE, ReplayRequest, ReplayResponse
+from jetray.protocol.api.stream_api import GetMessageResponse, StoredMessage
 from jetray.protocol.subjects import matches
 from jetray.protocol.transforms import Transform
 from jetray.terminal import plain
@@ -35,17 +35,6 @@ _key_option = click.option(
 )
 
 
-class _StoredMessage(Struct):
-    seq: int
-    time: str
-    hdrs: bytes = b""
-    data: bytes = b""
-
-
-class _GetResponse(Struct):
-    message: _StoredMessage
-
-
 @dataclass
 class _DeadLetterStream:
     """The stream that stores a consumer's dead letters, perhaps among those of others."""
@@ -55,11 +44,11 @@ class _DeadLetterStream:
     filter: str
     last_seq: int
 
-    async def first_from(self, seq: int) -> _StoredMessage | None:
+    async def first_from(self, seq: int) -> StoredMessage | None:
         subject = f"$JS.API.STREAM.MSG.GET.{self.name}"
         request = {"seq": seq, "next_by_subj": self.filter}
         try:
-            return (await self.session.request(subject, _GetResponse, request)).message
+            return (await self.session.request(subject, GetMessageResponse, request)).message
         except RequestRefused as error:
             if error.message != NO_MESSAGE_FOUND.text:
                 raise

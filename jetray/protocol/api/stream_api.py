@@ -133,6 +133,21 @@ class DeleteMessageRequest(Strict, frozen=True):
     no_erase: bool = False
 
 
+class StoredMessage(Struct):
+    """A message as `STREAM.MSG.GET` gives it, less its subject."""
+
+    seq: int
+    time: str
+    hdrs: bytes = b""
+    data: bytes = b""
+
+
+class GetMessageResponse(Struct):
+    """The response to `STREAM.MSG.GET`."""
+
+    message: StoredMessage
+
+
 class GetMessageRequest(Strict, frozen=True):
     """The body of `STREAM.MSG.GET` and of a direct get."""
 
