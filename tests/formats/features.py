@@ -1,6 +1,8 @@
 """Fills a cluster with a stream or a consumer for each setting and each kind of stored state."""
 
+import json
 import time
+from base64 import b64encode
 
 from jetray.protocol.api.api_json import format_time
 from tests.support.waiting import eventually
@@ -50,6 +52,8 @@ STREAMS = {
     "INBOUND": {"retention": "workqueue"},
     "TASKS": {"subjects": ["tasks.*"], "num_replicas": 3},
     "DEAD": {},
+    "LEDGER": {"subjects": ["ledger.*"], "num_replicas": 3},
+    "TOTALS": {"discard": "new", "max_msgs": 4},
     "DIRECT": {"mirror": {"name": "LIMITED", "opt_start_time": "2001-02-03T04:05:06.000Z"}},
     "GATHERED": {
         "sources": [
@@ -109,6 +113,7 @@ CONSUMERS = {
     "TASKS.retried": {"max_deliver": 2},
     "TASKS.replayed": {"metadata": {"jetray.dead_letter": "DEAD"}},
     "TASKS.keyed": {"metadata": _GROUP | {"jetray.group.on_dead": "continue"}},
+    "LEDGER.totals": {"metadata": {"jetray.group.key": "tokens:2", "jetray.group.state": "true"}},
 }
 
 
@@ -126,6 +131,7 @@ async def fill(raw):
     await _publish(raw)
     await _consume(raw)
     await _replay(raw)
+    await _commit(raw)
     await _ok(raw, "STREAM.UPDATE.SEALED", {"name": "SEALED", "sealed": True})
     await _ok(raw, "STREAM.PURGE.TIMED", {"filter": "timed.purged"})
 
@@ -200,6 +206,29 @@ async def _replay(raw):
     await eventually(stored)
     assert (await raw.request("$JETRAY.GROUP.REPLAY.TASKS.replayed")).json()["replayed"] == 2
     assert (await raw.request(pull)).headers["Jetray-Replay"] == "true"
+
+
+async def _commit(raw):
+    """Leaves values that are replaced, deleted and expiring, two waiting outputs, and an error."""
+    pull = "$JS.API.CONSUMER.MSG.NEXT.LEDGER.totals"
+    values = [("a", b"1"), ("b", b"2"), ("a", b"3"), ("b", None), ("c", b"5"), ("d", b"6")]
+    for number, (key, value) in enumerate(values, 1):
+        await raw.request(f"ledger.{key}", b"")
+        commit = {
+            "state": value and b64encode(value).decode(),
+            "ttl": {"c": CENTURY_NS, "d": DUE_S * 10**9}.get(key, 0),
+            "outputs": [{"subject": "TOTALS", "data": b64encode(b"%d" % number).decode()}],
+        }
+        reply = await raw.request((await raw.request(pull)).reply, f"+COMMIT {json.dumps(commit)}")
+        assert reply.json() == {"outcome": "committed"}
+    await raw.request("ledger.failed", b"")
+    nak = {"delay": CENTURY_NS, "jetray_error": "KeyError: 'x'"}
+    await raw.request((await raw.request(pull)).reply, f"-NAK {json.dumps(nak)}")
+
+    async def waiting():
+        return (await raw.request("$JETRAY.GROUP.INFO.LEDGER.totals")).json()["outputs"] == 2
+
+    await eventually(waiting)
 
 
 def _schedule(when, target):

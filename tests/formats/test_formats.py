@@ -96,6 +96,28 @@ async def check_features_go_on(server):
     }
 
 
+async def check_state_goes_on(server):
+    """Check that a group has its values and errors, and that only its waiting outputs follow."""
+    raw = await server.raw()
+
+    async def call(action):
+        return (await raw.request(f"$JETRAY.GROUP.{action}.LEDGER.totals")).json()
+
+    async def has_values():
+        values = (await call("STATE.LIST")).get("values", [])
+        return {each["key"]: each["value"] for each in values} == {"a": "Mw==", "c": "NQ=="}
+
+    async def has_sent_all():
+        return not (await call("INFO"))["outputs"]
+
+    await eventually(has_values)
+    await raw.api("STREAM.UPDATE.TOTALS", {"name": "TOTALS", "discard": "new"})
+    await eventually(has_sent_all)
+    js = (await server.connect()).jetstream(timeout=30)
+    assert (await js.stream_info("TOTALS")).state.messages == 6
+    assert b"".join([(await js.get_msg("TOTALS", seq)).data for seq in range(1, 7)]) == b"123456"
+
+
 async def test_a_data_directory_opens_intact(kept, caplog):
     seen = json.loads((kept / "seen.json").read_text())
     assert [len(seen[name]["messages"]) for name in ("ORDERS", "JOBS", "KV_settings")] == [29, 3, 6]
@@ -116,6 +138,10 @@ async def test_a_data_directory_opens_intact(kept, caplog):
 
         await eventually(mirror_has_gone_on)
         await check_features_go_on(server)
+        if "LEDGER" in seen:
+            keys = await (await server.raw()).request("$JETRAY.GROUP.KEYS.LEDGER.totals")
+            assert [key["error"] for key in keys.json()["keys"]] == ["KeyError: 'x'"]
+            await check_state_goes_on(server)
     # So that the release which wrote it refuses it, now that it may have newer kinds of entry.
     assert identity.read(kept / "data" / "n1").format == identity.FORMAT
     # A replica that could not read its files would be repaired from its peers, and say so here.
@@ -143,6 +169,8 @@ async def test_a_set_of_backups_restores_intact(kept, tmp_path_factory):
     ):
         await online(server, "restore", "--all", kept / "set")
         now = await fixture.describe(server)
+        if "LEDGER" in seen:
+            await check_state_goes_on(server)
     assert now.keys() == seen.keys()
     for name, then in seen.items():
         assert (now[name]["messages"], now[name]["consumers"].keys()) == (
