@@ -23,7 +23,11 @@ CURSOR_EXPIRED = errors.ErrorType(
 )
 TOO_MANY_LISTINGS = errors.ErrorType(429, 10003, "the group has {} open listings already")
 TARGET_NOT_FOUND = errors.ErrorType(404, 10003, "the group has no outputs for stream {}")
-TARGET_NOT_BLOCKED = errors.ErrorType(400, 10003, "the outputs for stream {} await no decision")
+TARGET_NOT_BLOCKED = errors.ErrorType(
+    400,
+    10003,
+    "the outputs for stream {} await no decision. If it was deleted, first create or restore it",
+)
 
 TargetState = Literal["flowing", "waiting", "blocked"]
 
