@@ -8,7 +8,6 @@ a function that is replaced here, the replacement raises before Ray is started.
 
 import inspect
 import pkgutil
-import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path
 from typing import Any
 
-from jetray.actors.ray import agent_on_demand, die_with_parent
+from jetray.actors.ray import agent_on_demand, agent_port, die_with_parent
 
 CLI_MODULE = "ray.scripts.scripts"  # `python -m` runs it as the `ray` command
 # What a worker imports besides `ray`, before it runs an actor.
@@ -51,7 +50,7 @@ def init_local(
     from ray._private.ray_constants import PROCESS_TYPE_RUNTIME_ENV_AGENT
 
     def agent_python(component: str, *_: object) -> list[str]:
-        arguments = ["-u"] if user_code else agent_on_demand.ARGUMENTS
+        arguments = agent_port.ARGUMENTS if user_code else agent_on_demand.ARGUMENTS
         is_idle = component != PROCESS_TYPE_RUNTIME_ENV_AGENT
         return [
             sys.executable,
@@ -132,6 +131,12 @@ def session_directory() -> str:
     return str(global_worker.node.get_session_dir_path())  # type: ignore[union-attr]
 
 
+def worker_log_files(session: Path, worker_id: str) -> list[Path]:
+    """List the log files that Ray has made for one worker process."""
+    folders = session / "logs", session / "logs/old"  # where the log monitor moves some
+    return [path for folder in folders for path in folder.glob(f"*worker-{worker_id}[-_]*")]
+
+
 def run_cli_without_dashboard(client_server: bool) -> None:
     """Run the `ray` command as if the dashboard, and perhaps the `ray://` server, were absent."""
     from ray.scripts import scripts
@@ -170,6 +175,18 @@ def load_auth_token() -> str:
     return load_local_token()
 
 
+def auth_token_in_use() -> str:
+    """Return the token that this process presents to Ray, or "" if there is none."""
+    import ray
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    loader = AuthenticationTokenLoader.instance()
+    with suppress(ray.exceptions.AuthenticationError):
+        if loader.has_token():
+            return str(loader.get_raw_token())
+    return ""
+
+
 @contextmanager
 def _slow_raylet_allowed(address: str) -> Iterator[None]:
     """Within the block, let a new raylet take as long to start as a busy machine needs.
@@ -185,8 +202,7 @@ def _slow_raylet_allowed(address: str) -> Iterator[None]:
         for port in _UNUSED_AGENT_PORTS:
             name = getattr(_raylet, f"{port}_NAME")
             _raylet.persist_port(arguments["session_dir"], arguments["node_id"], name, -1)
-        with socket.create_server((address, 0)) as probe:
-            named["runtime_env_agent_port"] = probe.getsockname()[1]
+        named["runtime_env_agent_port"] = agent_port.reserve(address)
         raylets.append(start_raylet(*given, **named))
         return raylets[-1]
 

@@ -4,6 +4,7 @@ It shares no port, directory or token with any other Ray. `ray stop` is never us
 name. It has no API server, which is the part of Ray that looks for a cloud's metadata service.
 """
 
+import fcntl
 import logging
 import os
 import secrets
@@ -20,6 +21,7 @@ from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.ray import compat, fork_server, process_tree, ray_settings
 from jetray.cgroups import usable_cores
+from jetray.files import HOST_LOCK_FILE
 
 ACCESS_FILE = "ray.json"
 # What the fork server imports: all that an actor would, at its start or on taking a role.
@@ -87,19 +89,39 @@ def prepare_to_join(data: Path) -> str | None:
 
     This process then has that Ray's settings and token.
     """
-    access = identity.read_json(data / ACCESS_FILE, RayAccess)
-    if access is None or not is_serving(data):
+    if (access := _live_access(data)) is None:
         return None
     _set_environment(access.token)
     return access.address
 
 
 def is_serving(data: Path) -> bool:
-    """Whether `jetray up` has a Ray on a data directory. One that was killed leaves its file."""
+    """Whether `jetray up` has a Ray on a data directory."""
+    return _live_access(data) is not None
+
+
+def _live_access(data: Path) -> RayAccess | None:
+    """Read the access file, unless a killed `jetray up` left it. Anyone may have that port now.
+
+    The file is read after the lock is tested, since a new `jetray up` deletes the old one.
+    """
+    if not ((data / ACCESS_FILE).exists() and _is_locked(data)):
+        return None
     if access := identity.read_json(data / ACCESS_FILE, RayAccess):
         host, _, port = access.address.rpartition(":")
         with suppress(ConnectionError), socket.create_connection((host, int(port))):
-            return True
+            return access
+    return None
+
+
+def _is_locked(data: Path) -> bool:
+    try:
+        with open(data / HOST_LOCK_FILE, "rb") as file:  # which no other user can open
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
     return False
 
 

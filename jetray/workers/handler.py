@@ -32,6 +32,7 @@ from jetray.workers.threads import HandlerThreads
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Redact = Callable[[str], str]  # hides the secrets in a text
 
 # Results that stand for work which has not started, and what an error calls them.
 _UNSTARTED: dict[type, str] = {
@@ -47,6 +48,7 @@ _UNSTARTED: dict[type, str] = {
 _PLAIN_DATA = frozenset(
     [type(None), bool, int, float, str, bytes, dict]
 )  # results that are no work
+_CONTEXT_METHODS = ("__enter__", "__exit__"), ("__aenter__", "__aexit__")
 _WORK_IN_A_LIST = (CoroutineType, Future, asyncio.Future, GeneratorType, AsyncGeneratorType)
 
 # The unfinished jobs in other threads that belong to the present call.
@@ -94,15 +96,26 @@ def _check_callable(handler: object) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UnusableHandler("the handler is a generator, so a call would not run its body")
     if kind is target:
+        _check_context_methods(kind)
         _check_arguments(handler, (), f"the class {kind.__name__} is created with no arguments")
     else:
         _check_arguments(handler, (None,), "the handler is called with one message")
 
 
+def _check_context_methods(kind: type) -> None:
+    for pair in _CONTEXT_METHODS:
+        for present, absent in (pair, pair[::-1]):
+            if getattr(kind, present, None) and not getattr(kind, absent, None):
+                raise UnusableHandler(
+                    f"the class {kind.__name__} has {present} but no {absent}, and needs both"
+                )
+
+
 class HandlerRunner:
     """Calls an async handler on the running loop, and a plain one in a thread."""
 
-    def __init__(self, function: Callable[[Any], object]) -> None:
+    def __init__(self, function: Callable[[Any], object], redact: Redact = str) -> None:
+        self.redact = redact  # for the text of the handler's errors
         self._function = function
         target = _without_partials(function)
         self._is_async = any(map(inspect.iscoroutinefunction, (target, type(target).__call__)))
@@ -194,7 +207,9 @@ class HandlerRunner:
 
 
 @asynccontextmanager
-async def set_up(handler: Handler | str, settings: Settings) -> AsyncIterator[HandlerRunner]:
+async def set_up(
+    handler: Handler | str, settings: Settings, redact: Redact = str
+) -> AsyncIterator[HandlerRunner]:
     """Make a runner. A class gets one instance, which is entered if it is a context manager."""
     function: Any = load_handler(handler) if isinstance(handler, str) else handler
     _check_callable(function)
@@ -211,8 +226,8 @@ async def set_up(handler: Handler | str, settings: Settings) -> AsyncIterator[Ha
             raise
         except (Exception, SystemExit) as error:
             _log.exception("the handler's set-up failed")
-            raise WorkerError(f"the handler's set-up raised {describe(error)}") from None
-    runner = HandlerRunner(cast(Callable[[Any], object], function))
+            raise WorkerError(f"the handler's set-up raised {describe(error, redact)}") from None
+    runner = HandlerRunner(cast(Callable[[Any], object], function), redact)
     try:
         yield runner
     finally:
@@ -224,10 +239,13 @@ async def set_up(handler: Handler | str, settings: Settings) -> AsyncIterator[Ha
             _log.exception("the handler's tear-down failed")
 
 
-def describe(error: BaseException) -> str:
-    """Return an exception's type and text on one line, short enough for a dead letter to keep."""
+def describe(error: BaseException, redact: Redact = str) -> str:
+    """Return an exception's type and text on one line, short enough for a dead letter to keep.
+
+    It is redacted first, since a secret that has been cut or respaced would not be recognized.
+    """
     try:
-        text = " ".join(str(error)[:ERROR_BYTES].split())
+        text = " ".join(redact(str(error))[:ERROR_BYTES].split())
     except Exception:
         text = "(its __str__ failed)"
     line = f"{type(error).__name__}: {text}" if text else type(error).__name__

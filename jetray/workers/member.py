@@ -16,7 +16,7 @@ import nats.errors
 from jetray.protocol.api.commit_api import decode_state
 from jetray.workers.gate import HandlerGate
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
-from jetray.workers.handler import HandlerRunner, set_up
+from jetray.workers.handler import HandlerRunner, Redact, set_up
 from jetray.workers.leases.answers import AnswerSender
 from jetray.workers.leases.batches import Batcher
 from jetray.workers.leases.calls import HandlerCalls
@@ -222,12 +222,15 @@ class GroupMember:
 
 
 @asynccontextmanager
-async def join(handler: Handler | str, settings: Settings, name: str) -> AsyncIterator[GroupMember]:
+async def join(
+    handler: Handler | str, settings: Settings, name: str, redact: Redact = str
+) -> AsyncIterator[GroupMember]:
     """Make a member that is ready to run, with its handler, its connection and its watchdog.
 
     A handler that is given as `module:name` is imported here. It is torn down at the end.
+    `redact` is applied to the text of its errors, before the server is told of them.
     """
-    async with set_up(handler, settings) as runner, connect(settings, name) as group:
+    async with set_up(handler, settings, redact) as runner, connect(settings, name) as group:
         config = await group.config()
         watched = WatchdogSettings(
             *(settings.stream, settings.group, list(settings.servers), settings.login),

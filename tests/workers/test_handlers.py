@@ -268,3 +268,14 @@ def test_any_exception_is_described_on_one_short_line():
     assert describe(ValueError("a\r\nb \udcff")) == r"ValueError: a b \udcff"
     assert describe(Broken()) == "Broken: (its __str__ failed)"
     assert len(describe(ValueError("é" * 5000)).encode()) == 1024
+
+
+def test_an_error_is_redacted_before_it_is_cut_or_respaced():
+    error = ValueError("x" * 1005 + "open  sesame")
+    assert describe(error, lambda text: text.replace("open  sesame", "$KEY")).endswith("x$KEY")
+
+
+@pytest.mark.parametrize("method", ["__enter__", "__exit__", "__aenter__", "__aexit__"])
+async def test_a_class_with_half_of_a_context_manager_is_refused(method):
+    with pytest.raises(UnusableHandler, match=f"Half has {method} but no __"):
+        await call(type("Half", (Model,), {method: lambda *_: None}), [])

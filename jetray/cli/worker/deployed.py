@@ -1,6 +1,7 @@
 """`jetray worker deploy`, `list`, `logs` and `stop`: named pools that outlive the terminal."""
 
 import os
+import re
 import signal
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from jetray.actors.admin_client import read_access
 from jetray.actors.data_dir.bootstrap import count_nodes
 from jetray.actors.data_dir.identity import DataDirError
 from jetray.actors.hosts.host_dir import HostDir, run_root
-from jetray.actors.ray import compat
+from jetray.actors.ray import compat, local_ray
 from jetray.cli.tables import counted, print_json, print_table
 from jetray.cli.target import Duration, data_directories, data_option
 from jetray.cli.worker import rays
@@ -29,6 +30,7 @@ from jetray.workers.pools.metrics import parse_address
 from jetray.workers.pools.saved_settings import SavedSettings
 
 _HEADINGS = "Pool", "Version", "Handler", "Group", "Workers", "Handled", "Errors", "Metrics"
+_MISSING_FILE = re.compile("FileNotFoundError|No such file|unable to open database file")
 
 
 @click.command()
@@ -67,6 +69,9 @@ def deploy(options: PoolOptions, name: str, start_timeout: float) -> None:
     pool = PoolDirectory(chosen.pools, name)
     for other in _pools(options.data):
         if other.name == name and other.path != pool.path and other.is_deployed:
+            home = other.path.parents[1]
+            if not options.ray and count_nodes(home) and not local_ray.is_serving(home):
+                raise rays.not_running(home)
             raise WorkerError(f"a pool named {name} is on another Ray, in {other.path.parent}")
     files = _copy_code(options.working_dir)
     rays.join_to_deploy(chosen)
@@ -75,7 +80,8 @@ def deploy(options: PoolOptions, name: str, start_timeout: float) -> None:
     from jetray.workers.pools.deployed import controller_actor
 
     version = _version(options, chosen)
-    click.echo(f"Starting {options.handler}, from a copy of {counted(len(files.files), 'file')}")
+    copied = counted(len(files.files), "file" if options.working_dir else "Python file")
+    click.echo(f"Starting {options.handler}, from a copy of {copied}")
     encoded = msgpack.encode(files)
     try:
         version = deploying.deploy(
@@ -83,6 +89,8 @@ def deploy(options: PoolOptions, name: str, start_timeout: float) -> None:
         )
     except WorkerError as error:
         hint = f"\nIts output is in `jetray worker logs {name}`" * pool.log.exists()
+        if not options.working_dir and _MISSING_FILE.search(str(error)):
+            hint = f"\nOnly Python files were copied. For data files, pass --working-dir .{hint}"
         raise WorkerError(f"{error}{hint}") from None
     click.echo(f"Deployed version {version.number} of {name}")
     status = pool.status()
@@ -247,7 +255,7 @@ def _kill_what_is_left(pool: PoolDirectory, address: str, data: Path | None) -> 
     from jetray.workers.pools.deployed import controller_actor
 
     for kind in ("controller", "worker"):
-        controller_actor.kill_actors(pool.name, kind)
+        controller_actor.kill_actors(controller_actor.pool_id(pool), kind)
 
 
 def _pools(data: Path | None) -> Iterator[PoolDirectory]:

@@ -39,24 +39,35 @@ def pool_folders(data: Path | None) -> list[Path]:
 def choose(address: str | None, data: Path | None) -> ChosenRay:
     """Find the Ray that an address stands for. Call this before Ray is imported.
 
-    `auto` is the Ray of the cluster whose data directory is on this machine, or else any that runs
-    here. No address is the same, or else the Ray that `jetray deploy` was last run on.
+    `auto` is the Ray of the cluster whose data directory is on this machine, or with no such
+    directory any that runs here. No address is the same, or else the Ray that `jetray deploy` was
+    last run on.
     """
     other = ChosenRay(address or "auto", run_root() / POOLS_FOLDER)
     if other.address != "auto":
         return other
+    stopped = None
     for directory in data_directories(data):
         if local := local_ray.prepare_to_join(directory):
             return ChosenRay(local, directory / POOLS_FOLDER, is_local=True)
-        if data and bootstrap.count_nodes(data):
-            raise WorkerError(f"`jetray up` is not running on {data}")
-        if HostDir(directory).ray_state.is_dir() and read_access(directory):
+        if bootstrap.count_nodes(directory):
+            stopped = stopped or directory
+        elif HostDir(directory).ray_state.is_dir() and read_access(directory):
             other = ChosenRay("auto", directory / POOLS_FOLDER)
             break
     else:
-        other = other._replace(address=address or last_deployment.ray_address(data) or "auto")
+        recorded = None if address else last_deployment.ray_address(data)
+        if stopped and (data or not recorded):
+            raise not_running(stopped)
+        other = other._replace(address=recorded or "auto")
     os.environ.update(ray_tls.for_driver())
     return other
+
+
+def not_running(data: Path) -> WorkerError:
+    return WorkerError(
+        f"`jetray up` is not running on {data}. Start it, or name another Ray with --ray HOST:PORT"
+    )
 
 
 def join(chosen: ChosenRay, entrypoint: str, **options: Any) -> None:

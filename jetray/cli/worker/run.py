@@ -16,6 +16,7 @@ from jetray.cli.worker import rays
 from jetray.cli.worker.options import PoolOptions, with_pool_options
 from jetray.terminal import log_to_stderr
 from jetray.workers import Pool
+from jetray.workers.pools import code
 from jetray.workers.pools.environment import make_environment
 from jetray.workers.pools.output import Line
 
@@ -49,6 +50,8 @@ def run(options: PoolOptions) -> None:
     with ExitStack() as stack:
         if chosen:
             is_sent = options.working_dir and not chosen.is_local
+            if is_sent:
+                code.check_root(Path.cwd())
             rays.join(chosen, _TITLE, runtime_env={"working_dir": "."} if is_sent else None)
             if chosen.is_local:
                 _exit_with_cluster(Path(started_in, chosen.pools.parent))

@@ -85,16 +85,17 @@ class AnswerSender:
         sequence = delivery.message.sequence
         if isinstance(error, Reject):
             self._stats.rejected += 1
-            text = " ".join(str(error).split())[:REASON_CHARACTERS]
+            text = " ".join(self._calls.redact(str(error)).split())[:REASON_CHARACTERS]
             _log.warning("message %d was rejected: %s", sequence, plain(text))
             await self._answer(delivery, f"+TERM {text}".rstrip().encode(errors="replace"))
         elif isinstance(error, Retry):
             self._stats.postponed += 1
+            text = describe(error, self._calls.redact)
             self._warn_rarely(
                 "message %d is put off for %g s by %s",
-                *(sequence, error.after_ns / 1e9, plain(describe(error))),
+                *(sequence, error.after_ns / 1e9, plain(text)),
             )
-            await self.hand_back(delivery, error.after_ns, describe(error))
+            await self.hand_back(delivery, error.after_ns, text)
         elif isinstance(error, UnusableHandler | NoState):
             self._on_unusable(UnusableHandler(str(error)))
             await self.hand_back(delivery, 10**9)
@@ -110,7 +111,8 @@ class AnswerSender:
             *(message.sequence, message.subject, message.deliveries),
             exc_info=error,
         )
-        delay_s, text = self._group.settings.retry_delay_s(message.deliveries), describe(error)
+        delay_s = self._group.settings.retry_delay_s(message.deliveries)
+        text = describe(error, self._calls.redact)
         options = {"delay": int(delay_s * 1e9), "jetray_error": text}
         response = await self._answer(delivery, b"-NAK " + json.encode(options))
         if response and (fate := _FATES.get(response.headers.get("Description", ""))):

@@ -81,7 +81,7 @@ class Batcher:
                 errors = []
                 if not is_part:
                     text = "a batch of %d failed, so its halves are tried apart: %s"
-                    _log.warning(text, len(batch), plain(describe(error)))
+                    _log.warning(text, len(batch), plain(describe(error, self._calls.redact)))
         if errors:
             for entry, failure in zip(batch, errors, strict=True):
                 _finish(entry, failure)

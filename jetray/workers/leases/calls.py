@@ -77,6 +77,7 @@ class HandlerCalls:
         """A handler that is still running `grace_s` after its timeout has its worker killed."""
         self.stats = WorkerStats()
         self.run_length = RunLength(config.max_ack_pending, group.settings.calls_per_worker)
+        self.redact = runner.redact
         self._runner = runner
         self._group = group
         self._config = config

@@ -24,11 +24,12 @@ from msgspec import Struct, msgpack
 
 from jetray.actors.existing_ray.encryption import KeyPair
 from jetray.actors.ray import compat
-from jetray.workers.handler import UnusableHandler, load_handler
+from jetray.workers.handler import Redact, UnusableHandler, load_handler
 from jetray.workers.logs import log_as
 from jetray.workers.member import GroupMember, join
 from jetray.workers.message import Handler
-from jetray.workers.pools import code, limits
+from jetray.workers.pools import code, limits, ray_logs
+from jetray.workers.pools.environment import Environment, Redactor
 from jetray.workers.pools.output import STDERR, STDOUT, Output, OutputFile
 from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.settings import Settings, WorkerError
@@ -80,8 +81,8 @@ class _MemberThread:
         self._go = asyncio.Event()
         self._stop = asyncio.Event()
 
-    def start(self, handler: Handler, settings: Settings) -> None:
-        serving = self._serve(handler, settings)
+    def start(self, handler: Handler, settings: Settings, redact: Redact) -> None:
+        serving = self._serve(handler, settings, redact)
         threading.Thread(target=uvloop.run, args=[serving], daemon=True).start()
 
     def obey(self, command: Command) -> None:
@@ -96,10 +97,10 @@ class _MemberThread:
         self.error, self.has_ended = error, True
         self.changed.set()
 
-    async def _serve(self, handler: Handler, settings: Settings) -> None:
+    async def _serve(self, handler: Handler, settings: Settings, redact: Redact) -> None:
         self._loop = asyncio.get_running_loop()
         try:
-            async with join(handler, settings, self._name) as self.member:
+            async with join(handler, settings, self._name, redact) as self.member:
                 _tune_collector()
                 self.changed.set()
                 await self._go.wait()
@@ -117,8 +118,10 @@ class Worker:
     It has no async method, since Ray would then run all its methods away from the main thread.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, pool: str) -> None:
+        bound_ray_logs(pool)
         self._name = name
+        self._redactor = ray_redactor()
         self._keys = KeyPair()
         self._directory = Path(tempfile.mkdtemp(prefix="jetray-", dir=compat.session_directory()))
         self._received = bytearray()
@@ -137,6 +140,8 @@ class Worker:
         setup = msgpack.decode(self._keys.decode(encrypted)[0], type=Setup)
         files = msgpack.decode(self._received, type=code.Code)
         self._received, self._settings = bytearray(), setup.settings.load()
+        runtime_env = dict(ray.get_runtime_context().runtime_env)
+        self._redactor.add_pool(self._settings, Environment(setup.variables, runtime_env))
         self._capture(setup.capture)
         _yield_to_the_broker()
         compat.reveal_pydantic()
@@ -156,7 +161,7 @@ class Worker:
             self._thread.end(error)
         else:
             log_as(self._name)
-            self._thread.start(loaded, self._settings)
+            self._thread.start(loaded, self._settings, self._redactor.redact)
 
     def poll(self, command: Command, key: bytes) -> bytes:
         """Obey a command, wait a little for news, and return a `Report`, encrypted to `key`."""
@@ -195,6 +200,19 @@ class Worker:
             files = [(STDOUT, STDERR)] if capture == "merged" else [(STDOUT,), (STDERR,)]
             self._outputs = [OutputFile(self._directory, *streams) for streams in files]
             threading.Thread(target=limit, daemon=True).start()
+
+
+def ray_redactor() -> Redactor:
+    """Return a `Redactor` that hides Ray's token."""
+    redactor = Redactor()
+    redactor.add(compat.auth_token_in_use())
+    return redactor
+
+
+def bound_ray_logs(pool: str) -> None:
+    """Count this process among a pool's, whose logs are deleted some time after they have ended."""
+    worker_id = ray.get_runtime_context().get_worker_id()
+    ray_logs.register(Path(compat.session_directory()), pool, worker_id)
 
 
 def _tune_collector() -> None:

@@ -1,6 +1,7 @@
 """Copies a handler's directory when its pool starts, so that every worker runs the same code."""
 
 import linecache
+import logging
 import os
 import sys
 from collections import deque
@@ -13,12 +14,15 @@ from types import CodeType, ModuleType
 from msgspec import Struct, field
 
 from jetray.files import HOST_LOCK_FILE
+from jetray.terminal import plain
 from jetray.workers.pools.limits import CODE_BYTES, CODE_ENTRIES
 from jetray.workers.settings import WorkerError
 
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules"}
 # A folder that has one of these is a virtualenv, a conda environment or a broker's data directory.
 _SKIPPED_IF_IT_HAS = ("pyvenv.cfg", "conda-meta", HOST_LOCK_FILE)
+
+_log = logging.getLogger(__name__)
 
 
 class Code(Struct):
@@ -37,12 +41,26 @@ def copy_sources(root: Path) -> Code:
 
 def copy_directory(root: Path) -> Code:
     """Copy a directory, without hidden files, virtualenvs and brokers' data."""
+    check_root(root)
     return _copy(root, sources_only=False)
+
+
+def check_root(root: Path) -> None:
+    """Raise `WorkerError` if a directory is itself one that must not be copied whole."""
+    real = root.resolve()
+    for folder in (real, *real.parents):
+        if os.path.exists(folder / HOST_LOCK_FILE):
+            raise WorkerError(
+                f"cannot copy {real}: {folder} is a broker's data directory, with its secrets"
+            )
+    if _has_marker(real):
+        raise WorkerError(f"cannot copy {real}: it is a virtualenv or a conda environment")
 
 
 def _copy(root: Path, sources_only: bool) -> Code:
     code, size_bytes = Code(root=os.fsencode(root.absolute())), 0
-    for count, entry in enumerate(_entries(code.root, sources_only)):
+    links: list[str] = []
+    for count, entry in enumerate(_entries(code.root, sources_only, links)):
         path = os.path.relpath(entry.path, code.root)
         try:
             is_wanted = (path.endswith(b".py") or not sources_only) and entry.is_file()
@@ -55,11 +73,16 @@ def _copy(root: Path, sources_only: bool) -> Code:
                 code.executable += [path] * bool(entry.stat().st_mode & 0o100)
         except OSError as error:
             _fail_unless(sources_only, error)
+    if links:
+        others = f" and {len(links) - 1} more" * (len(links) > 1)
+        text = "links that lead out of %s, or to what is left out of it, are not copied: %s"
+        _log.warning(text, plain(str(root.absolute())), plain(min(links)) + others)
     return code
 
 
-def _entries(root: bytes, sources_only: bool) -> Iterator["os.DirEntry[bytes]"]:
-    folders = deque([root])
+def _entries(root: bytes, sources_only: bool, links: list[str]) -> Iterator["os.DirEntry[bytes]"]:
+    """Yield the entries under a directory. Links that are not followed are added to `links`."""
+    folders, real_root = deque([root]), Path(os.fsdecode(root)).resolve()
     while folders:
         folder, entries = folders.popleft(), []
         try:
@@ -73,13 +96,33 @@ def _entries(root: bytes, sources_only: bool) -> Iterator["os.DirEntry[bytes]"]:
                 and name not in _SKIPPED_FOLDERS
                 and (name.isidentifier() or not sources_only)
                 and (folder, name) != (root, "jetray")  # workers run the installed one
-                and not any(os.path.exists(os.path.join(path, x)) for x in _SKIPPED_IF_IT_HAS)
+                and not _has_marker(Path(path))
                 and not Path(os.path.realpath(os.fsdecode(folder))).is_relative_to(
                     os.path.realpath(path)  # a link to a folder above it
                 )
             )
+            if entry.is_symlink() and not _leads_to_copied(path, real_root):
+                if is_wanted or (os.path.isfile(path) and (name[-3:] == ".py" or not sources_only)):
+                    links.append(os.path.relpath(path, os.fsdecode(root)))
+                continue
             folders += [entry.path] * is_wanted
             yield entry
+
+
+def _leads_to_copied(link: str, real_root: Path) -> bool:
+    """Whether a link's target is under the root, and neither it nor its folders are left out."""
+    target = Path(os.path.realpath(link))
+    if not target.is_relative_to(real_root):
+        return False
+    steps = [target, *target.parents][: len(target.parts) - len(real_root.parts)]
+    return not any(
+        each.name.startswith(".") or each.name in _SKIPPED_FOLDERS or _has_marker(each)
+        for each in steps
+    )
+
+
+def _has_marker(folder: Path) -> bool:
+    return any(os.path.exists(folder / name) for name in _SKIPPED_IF_IT_HAS)
 
 
 def _fail_unless(is_optional: bool, error: OSError) -> None:

@@ -4,8 +4,9 @@ Ray shows a `runtime_env` in its record of an actor, and on the command line tha
 variable goes to the worker encrypted instead, unless it has no effect on a running process.
 """
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
@@ -70,20 +71,42 @@ class Redactor:
         login = settings.login
         for secret in (login.token, login.password or login.user):
             self.add(secret or "")
-        for text in (*settings.servers, *environment.variables.values(), environment.runtime_env):
-            for url_login in _URL_LOGIN.findall(str(text)):
+        for text in (*settings.servers, *variables.values(), *_strings(environment.runtime_env)):
+            for url_login in _URL_LOGIN.findall(text):
                 password = url_login.split(":", 1)[-1]
                 self.add(password)
                 self.add(unquote(password))
 
     def add(self, secret: str, shown: str = _HIDDEN) -> None:
+        """Hide each line of a secret, also where it has been quoted once or twice."""
+        known = len(self._replacements)
         for line in secret.splitlines():
-            if len(line) >= SHORTEST_SECRET and line not in self._replacements:
-                self._replacements[line] = shown
-                longest_first = sorted(self._replacements, key=len, reverse=True)
-                self._pattern = re.compile("|".join(map(re.escape, longest_first)))
+            if len(line) >= SHORTEST_SECRET:
+                for form in {twice for once in _quoted(line) for twice in _quoted(once)}:
+                    self._replacements.setdefault(form, shown)
+        if len(self._replacements) > known:
+            longest_first = sorted(self._replacements, key=len, reverse=True)
+            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
     def redact(self, text: str) -> str:
         if self._pattern:
             text = self._pattern.sub(lambda found: self._replacements[found[0]], text)
         return _URL_LOGIN.sub(_HIDDEN, text)
+
+
+def _quoted(text: str) -> set[str]:
+    """Return a text, and each form that it has inside a `repr` or a JSON string."""
+    forms = {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
+    both = text + '"'  # so that Python quotes it with ', and escapes any ' in it
+    for form in repr(both), ascii(both), repr(both.encode(errors="backslashreplace"))[1:]:
+        forms |= {form[1:-2], form[1:-2].replace("\\'", "'")}
+    return forms
+
+
+def _strings(value: object) -> Iterator[str]:
+    """Yield the strings in nested lists and mappings."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(each)

@@ -19,7 +19,7 @@ from jetray.actors.ray import compat
 from jetray.actors.ray.fork_client import NO_FORK_VARIABLE
 from jetray.workers.message import Handler
 from jetray.workers.pools import limits
-from jetray.workers.pools.actor import Command, Placement, Report, Setup, Worker
+from jetray.workers.pools.actor import Command, Placement, Report, Setup, Worker, bound_ray_logs
 from jetray.workers.pools.environment import Redactor
 from jetray.workers.pools.metrics import PoolMetrics
 from jetray.workers.pools.output import STDERR, Line, LineReader, take_last_output
@@ -27,17 +27,25 @@ from jetray.workers.pools.resources import FreeResources
 from jetray.workers.pools.supervisor import WorkerExit
 
 _Worker: Any = ray.remote(Worker)
-_take_last_output: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(take_last_output)
 
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(  .*\n)+")  # of Ray's own code
 
 _log = logging.getLogger(__name__)
 
 
+def _last_output_task(pool: str, directory: str, offsets: dict[int, int]) -> dict[int, bytes]:
+    bound_ray_logs(pool)  # the task has a process, and so log files, of its own
+    return take_last_output(directory, offsets)
+
+
+_take_last_output: Any = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_last_output_task)
+
+
 @dataclass
 class PoolContext:
     """What the handles of one pool share."""
 
+    pool: str  # tells it from the Ray's other pools
     tasks: asyncio.TaskGroup  # for work that outlasts a worker
     metrics: PoolMetrics
     redactor: Redactor
@@ -113,7 +121,7 @@ class RayWorkerHandle:
             resources=others,
             runtime_env=_with_new_interpreter(launch.runtime_env),
             **launch.options,
-        ).remote(self._name)
+        ).remote(self._name, self._context.pool)
         placement = await self._await_placement(launch)
         keys = self._context.keys
         for offset in range(0, len(launch.code), limits.CHUNK_BYTES):
@@ -195,7 +203,7 @@ class RayWorkerHandle:
         if not await asyncio.to_thread(self._node_is_alive):
             raise TimeoutError
         task = _take_last_output.options(label_selector={"ray.io/node-id": placement.node})
-        result = task.remote(placement.directory, self._offsets)
+        result = task.remote(self._context.pool, placement.directory, self._offsets)
         try:
             found: dict[int, bytes] = await asyncio.wait_for(result, limits.LAST_OUTPUT_TIMEOUT_S)
             return found

@@ -15,6 +15,7 @@ LAST_OUTPUT_BYTES = 64_000  # fetched after it has died
 LAST_OUTPUT_TIMEOUT_S = 30.0
 LINE_CHARACTERS = 16_000
 SHORTEST_SECRET = 6  # characters; hiding shorter values would garble ordinary text
+ENDED_WORKERS_WITH_LOGS = 20  # of one pool on one machine, whose log files Ray keeps
 
 WORKER_NICENESS = 5  # so that busy handlers leave a broker on the same machine its share
 

@@ -91,6 +91,19 @@ def parse_address(text: str) -> tuple[str, int]:
     return host.strip("[]") or LOOPBACK, int(port)
 
 
+def _bind(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise WorkerError(f"cannot serve metrics at {_bracketed(host)}:{port}: {why}") from None
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 class MetricsServer:
     """Serves `/metrics` at one address at a time."""
 
@@ -100,15 +113,14 @@ class MetricsServer:
         self._metrics = metrics
         self._runner: web.AppRunner | None = None
 
+    def check(self, host: str, port: int) -> None:
+        """Raise `WorkerError` if `listen` would fail now. The present address is not disturbed."""
+        _bind(host, 0 if self.url and port == self.port else port).close()
+
     async def listen(self, host: str, port: int) -> None:
         """Leave the present address, if any, and listen at this one. Raises `WorkerError`."""
         await self.close()
-        family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
-        try:
-            listener = socket.create_server((host, port), family=family)
-        except OSError as error:
-            why = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-            raise WorkerError(f"cannot serve metrics at {shown}:{port}: {why}") from None
+        listener = _bind(host, port)
         app = web.Application()
         app.router.add_get("/metrics", self._answer)
         self._runner = web.AppRunner(
@@ -117,7 +129,7 @@ class MetricsServer:
         await self._runner.setup()
         await web.SockSite(self._runner, listener).start()
         self.port = listener.getsockname()[1]
-        self.url = f"http://{shown}:{self.port}/metrics"
+        self.url = f"http://{_bracketed(host)}:{self.port}/metrics"
 
     async def close(self) -> None:
         if self._runner is not None:

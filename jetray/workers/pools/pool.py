@@ -22,7 +22,7 @@ from jetray.workers import group_client
 from jetray.workers.handler import check_handler
 from jetray.workers.message import Handler
 from jetray.workers.pools.code import Code, copy_sources
-from jetray.workers.pools.environment import Redactor, make_environment
+from jetray.workers.pools.environment import make_environment
 from jetray.workers.pools.output import Line
 from jetray.workers.pools.saved_settings import SavedSettings
 from jetray.workers.pools.supervisor import PoolSupervisor
@@ -82,14 +82,15 @@ class Pool:
 
     async def _serve(self, stop: asyncio.Event, tasks: asyncio.TaskGroup) -> WorkerError | None:
         """Returns its error, which if raised would cancel the fetching of workers' last lines."""
-        from jetray.workers.pools.actor import Capture, Setup
+        from jetray.workers.pools.actor import Capture, Setup, ray_redactor
         from jetray.workers.pools.handle import Launch, PoolContext, RayWorkerHandle
         from jetray.workers.pools.metrics import MetricsServer, PoolMetrics, parse_address
 
         settings, environment = self._settings, self._environment
-        metrics, redactor = PoolMetrics(f"{settings.stream}.{settings.group}"), Redactor()
+        pool = f"{settings.stream}.{settings.group}"
+        metrics, redactor = PoolMetrics(pool), ray_redactor()
         redactor.add_pool(settings, environment)
-        context = PoolContext(tasks, metrics, redactor, self._on_output or (lambda _: None))
+        context = PoolContext(pool, tasks, metrics, redactor, self._on_output or (lambda _: None))
         capture: Capture | None = "separate" if self._on_output else None
         setup = Setup(SavedSettings.of(settings), environment.variables, capture, cwd=self._cwd)
         code = msgpack.encode(await asyncio.to_thread(self._copy_code))

@@ -4,6 +4,7 @@ No test here starts Ray.
 """
 
 import inspect
+import os
 import pkgutil
 import re
 import subprocess
@@ -20,7 +21,7 @@ from ray._private.node import Node
 from ray.core.generated import gcs_service_pb2
 from ray.scripts import scripts
 
-from jetray.actors.ray import agent_on_demand, compat, die_with_parent
+from jetray.actors.ray import agent_on_demand, agent_port, compat, die_with_parent
 
 # Each function that `compat` calls or replaces, with its parameters.
 FUNCTIONS = {
@@ -126,7 +127,7 @@ def test_a_local_ray_starts_without_its_api_server(monkeypatch, tmp_path, user_c
         for agent, last in {
             ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: "import signal; signal.pause()",
             ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT: (
-                "-u" if user_code else agent_on_demand.__file__
+                agent_port.__file__ if user_code else agent_on_demand.__file__
             ),
         }.items():
             python = services._build_python_executable_command_memory_profileable(agent, "")
@@ -215,3 +216,15 @@ def test_ray_still_does_without_pydantic():
 def test_importing_compat_does_not_import_ray():
     code = "import sys, jetray.actors.ray.compat; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("token", ["", "sesame"])
+def test_the_token_in_use_is_known(tmp_path, token):
+    """It comes from `AuthenticationTokenLoader`."""
+    code = "from jetray.actors.ray import compat; print(compat.auth_token_in_use())"
+    if token:
+        (tmp_path / ".ray").mkdir()
+        (tmp_path / ".ray/auth_token").write_text(token)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env |= {"RAY_AUTH_MODE": "token", "HOME": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=env).decode().strip() == token

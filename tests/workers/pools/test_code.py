@@ -5,6 +5,7 @@ import sys
 import pytest
 from msgspec import msgpack
 
+from jetray.workers import WorkerError
 from jetray.workers.pools import code
 
 IMPORTER = """
@@ -68,3 +69,23 @@ def test_a_directory_over_a_limit_keeps_its_shallowest_files(tmp_path, monkeypat
     monkeypatch.setattr(code, limit, 2)
     copy = code.copy_sources(tmp_path)
     assert (names(copy), copy.is_complete) == ({"a.py"}, False)
+
+
+@pytest.mark.parametrize("root", ["data", "data/pools", "link", "venv"])
+def test_a_directory_that_would_be_left_out_is_refused_as_the_root(tmp_path, root):
+    write(tmp_path, dict.fromkeys(["data/host.lock", "data/pools/a", "venv/pyvenv.cfg"], ""))
+    (tmp_path / "link").symlink_to("data/pools")
+    with pytest.raises(WorkerError, match=r"data directory|virtualenv"):
+        code.copy_directory(tmp_path / root)
+
+
+@pytest.mark.parametrize("copy", [code.copy_sources, code.copy_directory])
+def test_a_link_is_followed_only_to_what_is_copied_anyway(tmp_path, copy, caplog):
+    files = ["../out/a.py", ".env", ".git/a.py", "data/host.lock", "data/n1/a.py", "lib/a.py"]
+    write(root := tmp_path / ".hidden/project", dict.fromkeys(files, ""))
+    links = {"b.py": "../out/a.py", "c": "../out", "d.py": ".env", "e": ".git", "f": "data/n1"}
+    links |= {"g.py": "data/n1/a.py", "h.py": "d.py", "kept.py": "lib/a.py", "kept": "lib"}
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    assert names(copy(root)) == {"lib/a.py", "kept.py", "kept/a.py"}
+    assert "are not copied: b.py and 6 more" in caplog.text

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from jetray.workers import Login, Settings, WorkerError
@@ -43,3 +45,12 @@ def test_secrets_are_hidden_in_a_text(text, shown):
         make_environment(env, {"pip": ["--index-url=https://u:index-key@h/simple"]}),
     )
     assert redactor.redact(text) == shown
+
+
+@pytest.mark.parametrize("secret", ["open\\sesame", "open'sesame", "open'\"sesame", "é\tsesame"])
+def test_a_secret_is_hidden_where_it_is_quoted(secret):
+    (redactor := Redactor()).add(secret)
+    quotings = [str, repr, ascii, json.dumps, lambda text: repr(text.encode())]
+    quotings += [lambda text: json.dumps(text, ensure_ascii=False), lambda text: repr(f'"{text}')]
+    texts = [outer(inner(secret)) for inner in quotings for outer in quotings]
+    assert [text for text in texts if "sesame" in redactor.redact(text)] == []

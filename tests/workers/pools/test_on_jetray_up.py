@@ -2,10 +2,12 @@
 
 import json
 import re
+from pathlib import Path
 
 import psutil
 
-from jetray.actors.ray import local_ray
+from jetray.actors.admin_client import read_access
+from jetray.actors.ray import compat, local_ray
 from jetray.cgroups import usable_cores
 from tests.support.modes import is_open_to_others
 from tests.workers.pools.broker import ON_G, running_site, scrape, soon
@@ -24,6 +26,33 @@ def handle(message):
         print("last words", end="")
         os.kill(os.getpid(), signal.SIGKILL)
 """
+LEAKER = """
+import os
+from jetray.workers import Reject
+
+def handle(message):
+    text = f"{os.environ['KEY']} {os.environ['RAY_AUTH_TOKEN']} x://me:hunter33@db"
+    print("said", text)
+    raise (Reject if message.key == b"a" else KeyError)(text)
+"""
+
+
+async def test_no_secret_reaches_a_dead_letter_or_the_terminal(tmp_path):
+    async with running_site(tmp_path, max_deliver=1) as site:
+        (site.project / "app.py").write_text(LEAKER)
+        await site.rig.publish("ab")
+        run = "run", "app:handle", *ON_G, "--ray=auto", r"--env=KEY=hunter\22"
+        async with site.in_background(*run) as (_, output):
+            await soon(site.rig.is_drained)
+        hidden = "$KEY *** x://***@db"
+        letters = [str((await site.rig.js.get_msg("DEAD", n)).headers) for n in (1, 2)]
+        assert [each for each in letters if hidden not in each] == []
+        assert f"said {hidden}" in output() and "hunter" not in output() + str(letters)
+
+        # Ray's log files of the worker, which has ended, can be found in order to delete them.
+        session = Path(read_access(site.broker.data).run_dir, "ray/session_latest")
+        [record] = session.glob("jetray-pool-*/*")
+        assert len(compat.worker_log_files(session, record.name)) == 3
 
 
 async def test_a_pool_in_a_terminal_uses_that_ray_and_the_code_that_it_started_with(tmp_path):

@@ -75,7 +75,7 @@ class Controller:
         try:
             self._follow_current()
             await self._follow_candidate()
-            await self._serve_metrics(self._candidate or self._current)
+            await self._serve_metrics(self._current)
         except (OSError, WorkerError, DataDirError) as error:
             self._problem = str(error)
             if self._redactor.redact(self._problem) != self._status.problem:
@@ -109,10 +109,13 @@ class Controller:
                 raise WorkerError("the cluster is stopping")
             if self._candidate is None:
                 _log.info("trying version %d, %s", wanted.number, wanted.handler)
+                if wanted.metrics:
+                    self._server.check(*parse_address(wanted.metrics))
                 self._candidate = self._start(wanted, is_candidate=True)
                 self._placed_s, self._freed = time.monotonic(), 0.0
-                await self._serve_metrics(self._candidate)
             if self._may_promote(self._candidate):
+                await self._serve_metrics(self._candidate)
+                self._write_status()  # `deploy` reads the URL as soon as it sees the promotion
                 self._promote(self._candidate)
         except (OSError, WorkerError) as error:
             log_lines(logging.ERROR, f"version {wanted.number} cannot start: {error}")

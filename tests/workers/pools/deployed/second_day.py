@@ -120,6 +120,26 @@ async def test_a_deploy_that_does_not_finish_changes_nothing(tmp_path):
         assert await site.listed() == {}
 
 
+async def test_the_metrics_move_only_once_the_new_version_has_started(tmp_path):
+    async with running_site(tmp_path) as site:
+        site.write_recorder("first")
+        await site.deploy()
+        url, [port] = (await site.listed())["p"]["metrics"], free_ports(1)
+        with (site.project / "app.py").open("a") as source:
+            source.write(f"while os.path.exists({str(site.hold)!r}): time.sleep(0.05)")
+        site.hold.touch()
+        deploy = "deploy", "p", "app:handle", *ON_G, f"--metrics={port}"
+        async with site.in_background(*deploy) as (process, said):
+            await soon(lambda: site.processes("ray::Worker.start"))
+            assert (await scrape(url))["jetray_pool_up"] == 1
+            site.hold.unlink()
+            assert await process.wait() == 0 and f":{port}/metrics" in said()
+        assert (await scrape(f"http://127.0.0.1:{port}/metrics"))["jetray_pool_up"] == 1
+
+        (site.project / "app.py").write_text("open('weights')")
+        assert "pass --working-dir" in await site.deploy(fails=True)
+
+
 async def test_workers_outlive_their_controller_and_are_then_replaced(tmp_path):
     async with running_site(tmp_path, ack_wait=3600) as site, steady_traffic(site):
         site.write_recorder("first", 0.05)
@@ -311,4 +331,29 @@ async def test_a_pool_is_deployed_on_a_ray_by_its_address_and_shows_it_no_secret
         )
         shown = done.stdout + done.stderr
         assert '"state": "running"' in shown and "No pool is deployed" in shown
-        assert "p/worker/G-" in shown and "hunter" not in shown
+        assert "@127.0.0.1/worker/G-" in shown and "hunter" not in shown
+
+
+async def test_pools_of_one_name_from_two_directories_share_a_ray(tmp_path):
+    async with running_site(tmp_path) as site:
+        site.write_recorder("first")
+        del site.environment["JETRAY_DATA"]
+        worker, stale = f"{sys.executable} -m jetray.cli worker", tmp_path / "b/.jetray/pools/p"
+        deploy = f"{worker} deploy p app:handle {' '.join(ON_G)} --ray ADDRESS --min 1"
+        a, b = (f"HOME={tmp_path}/{home}" for home in "ab")
+        commands = [
+            f"mkdir -p {tmp_path}/a {stale} && {a} {deploy} --server {site.broker.urls[0]}",
+            # A pool with no controller, whose `stop` therefore looks for its actors on the Ray.
+            f"cp {tmp_path}/a/.jetray/pools/p/current.json {stale} && {b} {worker} stop p",
+            f"{b} {deploy} --server {site.broker.urls[0]} --resource CPU=0",
+            f"{b} {worker} stop p && {a} {worker} list --json && {a} {worker} logs p",
+            f"{a} {worker} stop p",
+        ]
+        done = await tools.run(
+            *(sys.executable, "-c", OTHER_RAY),
+            stdin="\n".join(commands),
+            cwd=site.project,
+            env=site.environment,
+        )
+        assert '"state": "running"' in done.stdout and '"running": 1' in done.stdout
+        assert "has ended" not in (tmp_path / "a/.jetray/pools/p/pool.log").read_text()
