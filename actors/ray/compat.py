@@ -132,9 +132,19 @@ def session_directory() -> str:
 
 
 def worker_log_files(session: Path, worker_id: str) -> list[Path]:
-    """List the log files that Ray has made for one worker process."""
-    folders = session / "logs", session / "logs/old"  # where the log monitor moves some
-    return [path for folder in folders for path in folder.glob(f"*worker-{worker_id}[-_]*")]
+    """List the log files that Ray has made for one worker process, which has ended.
+
+    Two have only its pid in their names. They are left out if any other worker has had that pid.
+    """
+    logs = session / "logs"
+    folders = logs, logs / "old"  # where the log monitor moves some
+    own = [path for folder in folders for path in folder.glob(f"*worker-{worker_id}[-_]*")]
+    for core_log in logs.glob(f"python-core-worker-{worker_id}_*.log"):
+        pid = core_log.stem.rpartition("_")[2]
+        if list(logs.glob(f"python-core-*_{pid}.log")) == [core_log]:
+            own += logs.glob(f"events/event_CORE_WORKER_{pid}.log")
+            own += logs.glob(f"export_events/event_EXPORT_TASK_{pid}.log")
+    return own
 
 
 def run_cli_without_dashboard(client_server: bool) -> None:

@@ -52,7 +52,9 @@ async def test_no_secret_reaches_a_dead_letter_or_the_terminal(tmp_path):
         # Ray's log files of the worker, which has ended, can be found in order to delete them.
         session = Path(read_access(site.broker.data).run_dir, "ray/session_latest")
         [record] = session.glob("jetray-pool-*/*")
-        assert len(compat.worker_log_files(session, record.name)) == 3
+        [pid] = set(re.findall(r"Worker pid=(\d+)", output()))
+        files = set(session.glob(f"logs/**/*[-_]{pid}.*"))
+        assert files and set(compat.worker_log_files(session, record.name)) == files
 
 
 async def test_a_pool_in_a_terminal_uses_that_ray_and_the_code_that_it_started_with(tmp_path):
