@@ -50,9 +50,8 @@ def run(options: PoolOptions) -> None:
     with ExitStack() as stack:
         if chosen:
             is_sent = options.working_dir and not chosen.is_local
-            if is_sent:
-                code.check_root(Path.cwd())
-            rays.join(chosen, _TITLE, runtime_env={"working_dir": "."} if is_sent else None)
+            runtime_env = code.as_working_dir(Path.cwd()) if is_sent else None
+            rays.join(chosen, _TITLE, runtime_env=runtime_env)
             if chosen.is_local:
                 _exit_with_cluster(Path(started_in, chosen.pools.parent))
         else:

@@ -3,6 +3,7 @@
 import linecache
 import logging
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -55,6 +56,19 @@ def check_root(root: Path) -> None:
             )
     if _has_marker(real):
         raise WorkerError(f"cannot copy {real}: it is a virtualenv or a conda environment")
+
+
+def as_working_dir(root: Path) -> dict[str, object]:
+    """Return the runtime environment that has Ray send a directory, without any broker's data.
+
+    Ray reads what it excludes as the patterns of a `.gitignore`.
+    """
+    check_root(root)
+    folders = [lock.parent.relative_to(root).as_posix() for lock in root.rglob(HOST_LOCK_FILE)]
+    patterns = [
+        "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", folder) for folder in folders
+    ]
+    return {"working_dir": str(root), "excludes": patterns}
 
 
 def _copy(root: Path, sources_only: bool) -> Code:

@@ -1,9 +1,11 @@
 import shutil
 import subprocess
 import sys
+from zipfile import ZipFile
 
 import pytest
 from msgspec import msgpack
+from ray._private.runtime_env import packaging
 
 from jetray.workers import WorkerError
 from jetray.workers.pools import code
@@ -89,3 +91,13 @@ def test_a_link_is_followed_only_to_what_is_copied_anyway(tmp_path, copy, caplog
         (root / name).symlink_to(target)
     assert names(copy(root)) == {"lib/a.py", "kept.py", "kept/a.py"}
     assert "are not copied: b.py and 6 more" in caplog.text
+
+
+def test_ray_is_told_to_leave_out_a_brokers_data(tmp_path):
+    for name in ("a.py", "data/host.lock", "old [1]/n/host.lock", "old [1]/n/token", "b/data/x"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    sent, archive = code.as_working_dir(tmp_path), tmp_path.with_suffix(".zip")
+    packaging.create_package(sent["working_dir"], archive, False, excludes=sent["excludes"])
+    files = [name for name in ZipFile(archive).namelist() if not name.endswith("/")]
+    assert sorted(files) == ["a.py", "b/data/x"]
