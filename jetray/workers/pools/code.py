@@ -65,9 +65,7 @@ def as_working_dir(root: Path) -> dict[str, object]:
     """
     check_root(root)
     folders = [lock.parent.relative_to(root).as_posix() for lock in root.rglob(HOST_LOCK_FILE)]
-    patterns = [
-        "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", folder) for folder in folders
-    ]
+    patterns = ["/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", folder) for folder in folders]
     return {"working_dir": str(root), "excludes": patterns}
 
 
