@@ -1,6 +1,5 @@
 """A lease, its deliveries, and how those are read from what the server sends."""
 
-from dataclasses import replace
 from datetime import UTC, datetime
 from urllib.parse import unquote_to_bytes
 
@@ -23,8 +22,9 @@ class Delivery(Struct, gc=False):
     def renew_effects(self) -> None:
         """Prepare for another call, which no task that an earlier one left running can affect."""
         if self.effects:
-            self.effects = self.effects.fresh()
-            self.message = replace(self.message, _effects=self.effects)
+            old, self.effects = self.message, self.effects.fresh()
+            content = old.subject, old.data, old.headers, old.key, old.time
+            self.message = Message(*content, old.sequence, old.deliveries, old.replay, self.effects)
 
 
 class Lease(Struct, eq=False):

@@ -98,6 +98,7 @@ async def test_an_output_of_a_commit_after_the_cut_is_not_among_the_messages(
 
 
 @pytest.mark.parametrize("retention", ["limits", "workqueue"])
+@pytest.mark.interpreted
 async def test_an_output_in_flight_to_the_groups_own_stream_is_restored_once(
     jetray_server, tmp_path, monkeypatch, retention
 ):

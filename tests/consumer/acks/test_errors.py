@@ -62,6 +62,7 @@ def test_a_long_error_is_cut_between_characters():
     assert rig.keys()["s.a"]["error"] == "x" + "é" * (ERROR_BYTES // 2 - 1)
 
 
+@pytest.mark.interpreted
 def test_past_the_bound_only_the_errors_of_last_deliveries_are_kept(monkeypatch):
     monkeypatch.setattr(limits, "RETRIED_ERRORS", 0)
     rig = Group("a", max_deliver=2)

@@ -149,6 +149,7 @@ def test_more_keys_than_one_turn_reads_all_get_their_values(monkeypatch, bound):
     assert b"".join(map(state_of, rig.pull(7))) == b"abcdefg"
 
 
+@pytest.mark.interpreted
 def test_many_gets_of_a_large_value_are_answered_over_several_turns(monkeypatch):
     rig, turns = StatefulGroup(), []
     rig.handle("a", bytes(VALUE_BYTES))

@@ -1,5 +1,7 @@
 from random import Random
 
+import pytest
+
 from jetray.consumer.state.value_index import ValueIndex
 
 
@@ -7,6 +9,7 @@ class Subjects(dict):
     subject_of = dict.__getitem__
 
 
+@pytest.mark.interpreted
 def test_it_equals_a_dict_even_for_ids_that_share_their_bucket_and_tag():
     random, subjects, model = Random(1), Subjects(), {}
     index = ValueIndex(subjects)
