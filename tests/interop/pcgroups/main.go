@@ -144,6 +144,9 @@ func elastic(js jetstream.JetStream, l *ledger) {
 	}))
 	filters := []pcgroups.PartitioningFilter{{Filter: "orders.*", PartitioningWildcards: []int{1}}}
 	must(pcgroups.CreateElastic(ctx, js, "ORDERS", "g", partitions, filters, -1, -1))
+	// The library makes this the inactive threshold too, and a member whose consumer has expired
+	// never joins again. So it must outlast a pause of a busy machine.
+	settings.AckWait = 5 * time.Second
 	for _, name := range []string{"a", "b", "c"} {
 		must(pcgroups.ElasticConsume(ctx, js, "ORDERS", "g", name, l.handler(name), settings))
 	}
