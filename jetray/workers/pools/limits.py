@@ -11,7 +11,7 @@ OUTPUT_DELAY_S = 0.1  # for which a worker gathers output
 
 # A worker's output.
 UNREAD_OUTPUT_BYTES = 16 << 20  # on its machine; more is dropped
-LAST_OUTPUT_BYTES = 64_000  # fetched after it has died
+LAST_OUTPUT_BYTES = 64_000  # kept of what is dropped, and fetched after it has died
 LAST_OUTPUT_TIMEOUT_S = 30.0
 LINE_CHARACTERS = 16_000
 SHORTEST_SECRET = 6  # characters; hiding shorter values would garble ordinary text

@@ -50,6 +50,7 @@ class OutputFile:
         self._stream = stream
         self._offset = 0
         self._dropped_bytes = 0
+        self._kept = b""  # the last lines from before the file was emptied, if they are unread
         self._lock = threading.Lock()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -58,23 +59,30 @@ class OutputFile:
 
     @property
     def unread_bytes(self) -> int:
-        return os.fstat(self._file).st_size - self._offset
+        return os.fstat(self._file).st_size - self._offset + len(self._kept)
 
     def read(self, most_bytes: int) -> Output:
         with self._lock:
-            data = os.pread(self._file, most_bytes, self._offset)
+            kept, self._kept = self._kept[:most_bytes], self._kept[most_bytes:]
+            data = os.pread(self._file, most_bytes - len(kept), self._offset)
             self._offset += len(data)
             notice = _DROPPED % self._dropped_bytes if self._dropped_bytes else b""
             self._dropped_bytes = 0
             if self._offset > UNREAD_OUTPUT_BYTES // 2 and not self.unread_bytes:
                 self._empty()
-            return Output(self._stream, notice + data, self._offset)
+            return Output(self._stream, notice + kept + data, self._offset)
 
     def enforce_limit(self) -> None:
-        """Drop the unread output if the file is too large."""
+        """Drop the unread output, but for its last lines, if the file is too large."""
         with self._lock:
-            if self._offset + self.unread_bytes > UNREAD_OUTPUT_BYTES:
-                self._dropped_bytes += self.unread_bytes
+            size_bytes = os.fstat(self._file).st_size
+            if size_bytes > UNREAD_OUTPUT_BYTES:
+                start = max(size_bytes - LAST_OUTPUT_BYTES, self._offset)
+                last = os.pread(self._file, LAST_OUTPUT_BYTES, start)
+                if start > self._offset:
+                    last = last.partition(b"\n")[2]
+                self._dropped_bytes += self.unread_bytes - len(last)
+                self._kept = last
                 self._empty()
 
     def _empty(self) -> None:

@@ -11,6 +11,7 @@ from jetray.workers.pools.limits import LINE_CHARACTERS
 def captured(tmp_path, monkeypatch):
     """An `OutputFile` of at most 100 bytes, and the descriptor that it has taken over."""
     monkeypatch.setattr(output, "UNREAD_OUTPUT_BYTES", 100)
+    monkeypatch.setattr(output, "LAST_OUTPUT_BYTES", 10)
     stream = os.open(os.devnull, os.O_WRONLY)
     yield output.OutputFile(tmp_path, stream), stream
     os.close(stream)
@@ -32,6 +33,16 @@ def test_output_over_the_limit_is_dropped_with_a_notice(captured):
     file.enforce_limit()
     os.write(stream, b"later\n")
     assert file.read(1000).data == b"\n[101 bytes of output were dropped]\nlater\n"
+
+
+def test_the_last_lines_of_a_flood_are_kept(captured):
+    file, stream = captured
+    os.write(stream, b"x" * 100 + b"\nlast\n")
+    file.enforce_limit()
+    os.write(stream, b"later\n")
+    assert file.unread_bytes == len(b"last\nlater\n")
+    pieces = [file.read(4).data for _ in range(3)]
+    assert b"".join(pieces) == b"\n[101 bytes of output were dropped]\nlast\nlater\n"
 
 
 def test_the_end_of_a_dead_workers_output_is_taken_in_whole_lines(tmp_path, monkeypatch):
