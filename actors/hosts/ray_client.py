@@ -3,10 +3,12 @@
 Each call blocks, but none waits for ever on a host that has gone.
 """
 
+import os
 import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +34,10 @@ class RayClient:
 
     def __init__(self, address: str = "") -> None:
         if address:
-            ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
+            # Ray has workers look for modules in the driver's directory. That is the data
+            # directory, so on a host whose disk has failed no new actor could import anything.
+            with chdir(os.sep):
+                ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
         self._address = address
         self._requested: int | None = None
         self._listed: dict[str, dict[str, Any]] = {}
