@@ -109,7 +109,7 @@ def start(data: Path, file: Path | None, command: tuple[str, ...]) -> None:
             stdout=log,
             stderr=log,
             env=environment,
-            cwd=data,
+            cwd=os.sep,  # in the data directory, Ray could start no actor once its disk failed
             start_new_session=True,
         )
     _await_agent(directory, process)
