@@ -99,3 +99,15 @@ def replace_file(path: Path, data: bytes) -> None:
         sync_now(file.fileno())
     staged.replace(path)
     sync_directory(path.parent)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether some process holds an exclusive lock on a file. False if there is no such file."""
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False

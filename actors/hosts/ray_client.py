@@ -34,8 +34,8 @@ class RayClient:
 
     def __init__(self, address: str = "") -> None:
         if address:
-            # Ray has workers look for modules in the driver's directory. That is the data
-            # directory, so on a host whose disk has failed no new actor could import anything.
+            # Ray has workers look for modules in the driver's directory. If that were on a
+            # data disk that has failed, no new actor there could import anything.
             with chdir(os.sep):
                 ray.init(address, namespace=ray_actors.NAMESPACE, log_to_driver=False)
         self._address = address

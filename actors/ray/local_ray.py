@@ -4,7 +4,6 @@ It shares no port, directory or token with any other Ray. `ray stop` is never us
 name. It has no API server, which is the part of Ray that looks for a cloud's metadata service.
 """
 
-import fcntl
 import logging
 import os
 import secrets
@@ -21,7 +20,7 @@ from jetray.actors.data_dir import identity
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.ray import compat, fork_server, process_tree, ray_settings
 from jetray.cgroups import usable_cores
-from jetray.files import HOST_LOCK_FILE
+from jetray.files import HOST_LOCK_FILE, is_locked
 
 ACCESS_FILE = "ray.json"
 # What the fork server imports: all that an actor would, at its start or on taking a role.
@@ -105,24 +104,13 @@ def _live_access(data: Path) -> RayAccess | None:
 
     The file is read after the lock is tested, since a new `jetray up` deletes the old one.
     """
-    if not ((data / ACCESS_FILE).exists() and _is_locked(data)):
+    if not ((data / ACCESS_FILE).exists() and is_locked(data / HOST_LOCK_FILE)):
         return None
     if access := identity.read_json(data / ACCESS_FILE, RayAccess):
         host, _, port = access.address.rpartition(":")
         with suppress(ConnectionError), socket.create_connection((host, int(port))):
             return access
     return None
-
-
-def _is_locked(data: Path) -> bool:
-    try:
-        with open(data / HOST_LOCK_FILE, "rb") as file:  # which no other user can open
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except BlockingIOError:
-        return True
-    return False
 
 
 def _set_environment(token: str) -> None:

@@ -16,7 +16,13 @@ from typing import Literal
 from msgspec import Struct, field, json
 
 from jetray.actors.data_dir import identity
-from jetray.files import make_private_directory, open_private, replace_file, sync_directory
+from jetray.files import (
+    is_locked,
+    make_private_directory,
+    open_private,
+    replace_file,
+    sync_directory,
+)
 from jetray.workers.pools.environment import Environment
 from jetray.workers.pools.limits import NAME_CHARACTERS
 from jetray.workers.pools.saved_settings import SavedSettings
@@ -197,11 +203,4 @@ class PoolDirectory:
             yield
 
     def is_locked(self, lock: Lock) -> bool:
-        try:
-            with open(self.path / f"{lock}.lock", "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False
+        return is_locked(self.path / f"{lock}.lock")
