@@ -94,7 +94,7 @@ test-install: install ## Install from a wheel and a git URL, with a C compiler a
 	$(BIN)/python -m tests.install $(ARGS)
 
 lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions
-	$(BIN)/uv pip compile pyproject.toml --group dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal --python-version 3.11 \
 		--custom-compile-command "make lock" --output-file requirements.lock --quiet $(ARGS)
 
 clean: ## Remove everything that was built; ./data stays

@@ -11,6 +11,7 @@ import click
 
 from jetray.actors.data_dir.identity import DataDirError
 from jetray.config.config_file import ConfigError
+from jetray.extras import MissingExtra
 from jetray.terminal import escape_standard_streams
 
 
@@ -31,7 +32,7 @@ class RootCommand(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise
-        except (ConfigError, DataDirError) as error:
+        except (ConfigError, DataDirError, MissingExtra) as error:
             raise click.ClickException(str(error)) from None
         except OSError as error:
             named = error.filename and error.strerror
