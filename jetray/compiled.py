@@ -73,7 +73,8 @@ LIBRARY = "jetray.native"
 LIBRARY_ALIAS = "jetray__mypyc"  # the name under which its own code looks for it
 
 _ROOT = Path(__file__).parent.parent
-_ABOVE_HOT = ("cli", "workers")  # no hot module imports these, even indirectly
+# No hot module imports these, even indirectly.
+_ABOVE_HOT = ("cli", "client", "data", "locust", "testing", "workers")
 
 
 def is_hot(module: str) -> bool:
