@@ -37,6 +37,21 @@ class Login(Struct, frozen=True, kw_only=True):
     tlskey: str | None = None
     tlsfirst: bool = False
 
+    @classmethod
+    def from_environment(cls) -> "Login":
+        """Return the login in the `NATS_*` variables that the `jetray` command reads."""
+        get = os.environ.get
+        return cls(
+            token=get("NATS_TOKEN") or None,
+            user=get("NATS_USER") or None,
+            password=get("NATS_PASSWORD") or None,
+            nkey=get("NATS_NKEY") or None,
+            tlsca=get("NATS_CA") or None,
+            tlscert=get("NATS_CERT") or None,
+            tlskey=get("NATS_KEY") or None,
+            tlsfirst=get("NATS_TLSFIRST", "").lower() in ("1", "true", "t", "yes", "y", "on"),
+        )
+
     def __repr__(self) -> str:
         return "Login(...)"  # it holds secrets
 
@@ -50,7 +65,7 @@ class Login(Struct, frozen=True, kw_only=True):
         """Connect `client` to one of the servers, or raise `CannotConnect` at once."""
         errors: list[Exception] = []
         is_connecting = True
-        if not all(map(_is_well_formed, urls)):
+        if not all(map(is_well_formed, urls)):
             # The error does not repeat the URL, since any part of it may be a password.
             raise CannotConnect(
                 "a server's URL is malformed: it needs a number for its port, and a login in it"
@@ -114,7 +129,8 @@ def _most_telling(errors: list[Exception]) -> Exception:
     return (refusals or errors)[-1]
 
 
-def _is_well_formed(url: str) -> bool:
+def is_well_formed(url: str) -> bool:
+    """Return whether a URL splits into a login, a host and a port, so its host is no secret."""
     try:
         parts = urlsplit(url if "://" in url else f"nats://{url}")
         _ = parts.port  # which checks it
