@@ -4,13 +4,17 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
+from nats.protocol.parser import Parser
 
 OnMessage = Callable[[str, str, bytes, dict[str, str]], None]  # subject, reply, data and headers
+# Takes the whole messages from an offset on. Returns the offset after them, and where the next
+# message will end if only its first line has come, or else 0.
+TakeMessages = Callable[[bytes, int], tuple[int, int]]
 
 
 class LenientClient(Client, ABC):
@@ -57,3 +61,51 @@ class LenientClient(Client, ABC):
     ) -> Msg:
         text = subject.decode(errors="surrogateescape")
         return Msg(self, text, reply.decode(), data, headers, _sid=sid)
+
+
+class BulkClient(Client):
+    """A nats-py client whose caller writes whole buffers of frames, and parses the messages.
+
+    nats-py still connects, logs in, reconnects and answers pings. It must have no subscription.
+    """
+
+    def __init__(self, take_messages: TakeMessages, on_lost: Callable[[], None]) -> None:
+        super().__init__()
+        self._ps = _BulkParser(self, take_messages, on_lost)
+
+    def when_closed(self, callback: Callable[[], Awaitable[None]]) -> None:
+        """Set the `closed_cb` of a client that has connected."""
+        self._closed_cb = callback
+
+    def write_frames(self, frames: bytes) -> None:
+        """Write to the present socket. Unlike a publish, nothing is kept for the next one."""
+        assert self.is_connected and self._transport is not None
+        self._transport.write(frames)
+
+
+class _BulkParser(Parser):
+    """Passes runs of `MSG` and `HMSG` frames to a function, and all other lines to nats-py."""
+
+    def __init__(self, client: Client, take: TakeMessages, on_lost: Callable[[], None]) -> None:
+        self._take, self._on_lost = take, on_lost
+        super().__init__(client)  # type: ignore[no-untyped-call]
+
+    def reset(self) -> None:
+        super().reset()
+        self._unread: list[bytes] = []
+        self._missing_bytes = 0  # of the frame that `_unread` begins
+        self._on_lost()
+
+    async def parse(self, data: bytes = b"") -> None:
+        self._unread.append(data)
+        self._missing_bytes -= len(data)
+        if self._missing_bytes > 0:
+            return
+        data, at = b"".join(self._unread), 0
+        while True:
+            at, frame_end = self._take(data, at)
+            if frame_end or not (line_end := data.find(b"\n", at) + 1):
+                break
+            await super().parse(data[at:line_end])
+            at = line_end
+        self._unread, self._missing_bytes = [data[at:]], frame_end - len(data)

@@ -1,0 +1,18 @@
+"""The sizes and times that bound a bulk read or write."""
+
+PAGE_MESSAGES = 16_384  # in the answer to one pull or direct get
+PAGE_BYTES = 8 << 20  # the same; a larger message comes alone
+GETS_IN_FLIGHT = 256  # where each message needs a request of its own
+BLOCK_BYTES = 32 << 20  # a read task yields a block once it has this much
+MIN_TASK_MESSAGES = 50_000  # a smaller read task costs more to start than to run
+CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader that was killed
+
+ROUND_MESSAGES = 4096  # that a writer has in flight
+ROUND_BYTES = 4 << 20  # the same; a larger message goes alone
+SUBJECT_BYTES = 4000  # with its reply subject and sizes, it fits a default protocol line
+# How long a publish may be on its way to a leader. A gateway holds one for up to 4 s.
+TRANSIT_S = 5.0
+
+SILENCE_S = 5.0  # without a reply, after which a connection is given up
+RETRY_PAUSE_S = 0.1
+PATIENCE_S = 60.0  # without progress, after which a read or write fails

@@ -1,0 +1,125 @@
+"""Turns rows into messages to publish, and refuses any that the protocol would misread.
+
+The result has the binary columns `subject`, `header` and `data`, as `rows.MESSAGES` does.
+"""
+
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+from msgspec import json
+
+from jetray.data.columns import BINARY, Column, compute, first_false, first_true, join
+from jetray.data.errors import StreamError
+from jetray.data.limits import SUBJECT_BYTES
+from jetray.data.rows import HEADER
+from jetray.protocol.headers import VERSION
+
+WAS = b"Jetray-Was-"  # the prefix that keeps a stream from acting on a `Nats-*` header
+
+_TOKEN = r"(?:[^\x00- .*>\x7f]|[^\x00- .\x7f]{2,})"
+_SUBJECT = rf"^{_TOKEN}(?:\.{_TOKEN})*$"
+_HEADER_NAME = r"^[!-9;-~]+$"
+_HEADERS = pa.large_list(pa.struct([(each.name, BINARY) for each in HEADER]))
+_NOTHING = pa.scalar(b"", BINARY)
+
+
+def to_messages(rows: pa.RecordBatch, subject: str | None = None) -> pa.RecordBatch:
+    """Make a message of each row, on `subject` or else on the row's own.
+
+    Rows with a `data` column give their `headers` too. Any other row becomes a JSON object of its
+    columns, less the `subject` column if that is used. Raises `StreamError` for a bad row.
+    """
+    if subject is not None:
+        subjects = pa.repeat(pa.scalar(subject.encode(), BINARY), len(rows))
+    elif "subject" in rows.column_names:
+        subjects, rows = _as_bytes(rows, "subject"), rows.drop_columns("subject")
+    else:
+        raise StreamError("the rows have no column named subject: add one, or pass subject=")
+    check_subjects(subjects)
+    has_data = "data" in rows.column_names
+    has_headers = has_data and "headers" in rows.column_names
+    return pa.record_batch(
+        {
+            "subject": subjects,
+            "header": _blocks(rows["headers"]) if has_headers else pa.repeat(_NOTHING, len(rows)),
+            "data": _as_bytes(rows, "data") if has_data else _as_json(rows),
+        }
+    )
+
+
+def check_subjects(subjects: Column) -> None:
+    """Raise `StreamError` unless a message can be published to each of the binary subjects."""
+    distinct = subjects.unique()
+    if (at := first_false(compute.match_substring_regex(distinct, _SUBJECT))) is not None:
+        raise StreamError(
+            f"{shown(distinct[at])} is not a subject to publish to: it needs tokens between its"
+            " dots, none of which is a wildcard or has a space or a control character"
+        )
+    too_long = compute.greater(compute.binary_length(distinct), SUBJECT_BYTES)
+    if (at := first_true(too_long)) is not None:
+        raise StreamError(f"the subject {shown(distinct[at])} has over {SUBJECT_BYTES} bytes")
+
+
+def shown(value: Any) -> str:
+    """Quote the start of a binary scalar for an error message."""
+    text = (value.as_py() or b"").decode(errors="backslashreplace")
+    return repr(text if len(text) <= 100 else text[:100] + "...")
+
+
+def _as_bytes(rows: pa.RecordBatch, name: str) -> Column:
+    column: Column = rows[name]
+    if column.null_count:
+        raise StreamError(f"a row's {name} is null")
+    try:
+        return column.cast(BINARY)
+    except pa.ArrowNotImplementedError:
+        raise StreamError(f"the column {name} holds {column.type}, not text or bytes") from None
+
+
+def _as_json(rows: pa.RecordBatch) -> Column:
+    try:
+        return pa.array(map(json.Encoder(enc_hook=_plain).encode, rows.to_pylist()), BINARY)
+    except (TypeError, ValueError) as error:
+        raise StreamError(f"a row cannot be written as JSON: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, datetime):  # pandas's subclass, which has nanoseconds
+        return value.isoformat().replace("+00:00", "Z")
+    raise TypeError(f"it has a value of type {type(value).__name__}")
+
+
+def _blocks(column: Column) -> Column:
+    """Build each row's header block. A row without headers gets an empty one."""
+    headers = _as_lists(column)
+    names, values = headers.flatten().flatten()
+    if (at := first_false(compute.match_substring_regex(names, _HEADER_NAME))) is not None:
+        raise StreamError(
+            f"{shown(names[at])} is not a header's name, which is printable ASCII without a space"
+            " or a colon"
+        )
+    if (at := first_false(compute.match_substring_regex(values, r"^[^\r\n]*$"))) is not None:
+        raise StreamError(f"the value of header {shown(names[at])} is null or has a line break")
+    prefixes = compute.if_else(
+        compute.starts_with(names, "Nats-"), pa.scalar(WAS, BINARY), _NOTHING
+    )
+    offsets = compute.subtract(headers.offsets, headers.offsets[0])
+    lines = pa.LargeListArray.from_arrays(offsets, join(prefixes, names, b": ", values, b"\r\n"))
+    blocks = join(VERSION + b"\r\n", compute.binary_join(lines, _NOTHING), b"\r\n")
+    return compute.if_else(compute.greater(lines.value_lengths(), 0), blocks, _NOTHING)
+
+
+def _as_lists(column: Column) -> Column:
+    """Return headers as lists of names and values, with no null list."""
+    kind = column.type
+    if pa.types.is_struct(kind) or pa.types.is_map(kind):  # what Ray Data makes of a dict
+        pairs = (row.items() if isinstance(row, dict) else row or () for row in column.to_pylist())
+        column = [[pair for pair in row if pair[1] is not None] for row in pairs]
+    try:
+        headers = pa.array(column, _HEADERS) if isinstance(column, list) else column.cast(_HEADERS)
+    except (pa.ArrowNotImplementedError, pa.ArrowTypeError, pa.ArrowInvalid):
+        raise StreamError(
+            f"the column headers holds {kind}, not a dict of texts or a list of names and values"
+        ) from None
+    return headers.fill_null(pa.scalar([], _HEADERS)) if headers.null_count else headers
