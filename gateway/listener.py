@@ -27,6 +27,8 @@ class TcpListener:
     """Accepts clients on a listening socket, which it owns, and gives each to the gateway."""
 
     def __init__(self, sock: socket.socket, auth: LiveAuth, accept: _Accept) -> None:
+        # Accepted sockets inherit this. uvloop would set it on each, but asyncio's own loop not.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.port: int = sock.getsockname()[1]
         self._socket, self._auth, self._accept = sock, auth, accept
         self._server: asyncio.Server | None = None

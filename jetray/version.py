@@ -15,13 +15,14 @@ def running() -> str:
     The number alone would not tell two checkouts apart. It reads the files as they are now, so a
     process that runs for long calls it once, when it starts.
     """
-    paths = [
-        Path(folder, name).relative_to(_PACKAGE)
+    paths = [  # without pathlib, which would take most of a test broker's start
+        os.path.join(folder, name)
         for folder, _, names in os.walk(_PACKAGE, followlinks=True)
         for name in names
         if name.endswith(".py") and name[:-3].isidentifier()
     ]
     digest = hashlib.sha256()
-    for path in sorted(map(str, paths)):
-        digest.update(f"\0{path}\0".encode() + (_PACKAGE / path).read_bytes())
+    for path in sorted(paths):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(f"\0{path.removeprefix(f'{_PACKAGE}/')}\0".encode() + file.read())
     return f"{metadata.version('jetray')}+{digest.hexdigest()[:_DIGEST_CHARACTERS]}"

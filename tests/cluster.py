@@ -14,76 +14,23 @@ Ray, started by `jetray up`, there is `JetrayUp`.
 import argparse
 import asyncio
 import logging
-import shutil
 import signal
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
 from msgspec.structs import replace
 
 from jetray.actors import reserve
-from jetray.actors.actor import Actor
-from jetray.actors.data_dir import bootstrap
-from jetray.actors.node.node import run_node
 from jetray.actors.replica.syncer import best_syncer
-from jetray.cli.deploy import ports
 from jetray.config import config_file
+from jetray.testing.nodes import POLL_S, TaskCluster
 from loadtest.brokers import JetrayUp
 
 __all__ = ["Cluster", "JetrayUp"]
 
-POLL_S = 0.002
 TIMEOUT_S = 60
-
-
-class Machine:
-    """The `Launcher` of one node, which runs its actors as asyncio tasks in place of Ray."""
-
-    def __init__(self, cluster, spec):
-        self.spec = spec
-        self.node = None
-        self.idle = True
-        self.actors = {}
-        self.tasks = {}
-        self._cluster = cluster
-
-    def boot(self):
-        self.node = None
-        self._run("node", run_node(self.spec, self, lambda node: setattr(self, "node", node)))
-
-    def launch(self, spec):
-        actor = self.actors[spec.id] = Actor(spec, self._cluster.syncer)
-        self._run(spec.id, actor.run())
-
-    def has_idle_core(self):
-        return self.idle
-
-    async def kill(self, names):
-        tasks = [self.tasks[name] for name in names]
-        for process in [self.node if name == "node" else self.actors[name] for name in names]:
-            if process is not None:
-                process.scope.ended = True  # so that no actor reacts to another's death
-        for task in tasks:
-            task.cancel()
-        if tasks:
-            await asyncio.wait(tasks)
-
-    def _run(self, name, work):
-        def ended(task):
-            del self.tasks[name]
-            self.actors.pop(name, None)
-            if name == "node":
-                self.node = None
-            if not task.cancelled() and task.exception():
-                logging.error("an actor of %s failed", self.spec.name, exc_info=task.exception())
-                self._cluster.failures.append(task.exception())
-            elif not task.cancelled() and task.result():  # a node actor that asks to start again
-                self.boot()
-
-        self.tasks[name] = asyncio.create_task(work)
-        self.tasks[name].add_done_callback(ended)
 
 
 class Cluster:
@@ -95,12 +42,8 @@ class Cluster:
         self.config = config_file.parse(config) if isinstance(config, str) else config
         if not port:  # the port at an offset from a random one may be in use
             self.config = replace(self.config, monitor_port_offset=0)
-        self.machines = []
-        self.failures = []
         self._count = nodes
         self._first_port = port
-        self._reserved = ExitStack()
-        self._link_ports = []
 
     @property
     def ports(self):
@@ -116,46 +59,44 @@ class Cluster:
 
     @property
     def running(self):
-        return [machine for machine in self.machines if "node" in machine.tasks]
+        return self._tasks.running
+
+    @property
+    def machines(self):
+        return self._tasks.launchers
 
     async def __aenter__(self):
         self.directory.mkdir(parents=True, exist_ok=True)
-        self.syncer = best_syncer()
-        self._run_dir = Path(tempfile.mkdtemp(prefix="jetray-"))
+        self._tasks = TaskCluster(self.directory, self.config, best_syncer())
         try:
-            self._cluster_identity = bootstrap.load_or_create_cluster(self.directory, self._count)
-            for _ in range(self._count):
-                self._add_machine().boot()
-            await self.ready()
+            await self._tasks.start(self._count, self._first_port)
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_):
-        await self.crash(*range(len(self.machines)))
-        self.syncer.close()
-        self._reserved.close()
-        shutil.rmtree(self._run_dir)
+        await self._tasks.close()
         for machine in self.machines:  # or each test would leave that much behind
             Path(machine.spec.data_dir, reserve.FILE).unlink(missing_ok=True)
-        self._raise_failures()
+        self._tasks.raise_failure()
 
     async def ready(self):
         """Waits until the running nodes have joined, and their gateways know meta's leader."""
-        await self._until(lambda: all(map(self._is_ready, self.running)), "the cluster to be ready")
+        await self._tasks.ready()
 
     async def start(self, *nodes, wait=True):
         """Starts node actors that are down. Without a meta quorum, pass `wait=False`."""
         for node in nodes:
             self.machines[node].boot()
-        await self._until(lambda: all(self._listens(self.machines[n]) for n in nodes), "gateways")
+        machines = [self.machines[node] for node in nodes]
+        await self._tasks.until(lambda: all(map(self._listens, machines)), "listening")
         if wait:
             await self.ready()
 
     async def add_node(self):
         """Starts a node with an empty directory, and returns its number."""
-        self._add_machine()
+        self._tasks.add_node(self._first_port and self._first_port + len(self.machines))
         await self.start(len(self.machines) - 1)
         return len(self.machines) - 1
 
@@ -168,15 +109,17 @@ class Cluster:
 
     async def crash(self, *nodes):
         """Kills every actor of these nodes. They stay down until `start`."""
-        machines = [self.machines[node] for node in nodes]
-        while any(machine.tasks for machine in machines):
-            await asyncio.gather(*(machine.kill(list(machine.tasks)) for machine in machines))
+        await self._tasks.crash([self.machines[node] for node in nodes])
 
     async def kill(self, node, kind):
         """Kills a node's actors of one kind. The node replaces them; a node actor needs `start`."""
         names = ["node"] if kind == "node" else [each.spec.id for each in self.actors(node, kind)]
         assert names, f"node {node} has no {kind} actor"
         await self.machines[node].kill(names)
+
+    def unused_port(self):
+        """A port at which nothing listens while the cluster runs."""
+        return self._tasks.reserve_port(0)
 
     def actors(self, node, kind):
         return [actor for actor in self.machines[node].actors.values() if actor.kind == kind]
@@ -198,49 +141,9 @@ class Cluster:
                         return self.names.index(group.leader)
                 await asyncio.sleep(POLL_S)
 
-    def _add_machine(self):
-        index = len(self.machines)
-        client_port = self._reserve(self._first_port and self._first_port + index)
-        self._link_ports.append(self._reserve(0))
-        spec = bootstrap.local_spec(
-            index,
-            self.directory,
-            self._run_dir,
-            self._cluster_identity,
-            self.config,
-            client_port,
-            self._link_ports,
-        )
-        self.machines.append(Machine(self, spec))
-        return self.machines[-1]
-
-    def _reserve(self, port):
-        return ports.reserve(bootstrap.LOOPBACK, port, self._reserved)
-
     def _listens(self, machine):
         gateways = machine.node.pool.of_kind("gateway") if machine.node else []
         return gateways and all(member.record.url for member in gateways)
-
-    def _is_ready(self, machine):
-        if not (machine.node and machine.node.ready and machine.node.pool.spares_ready):
-            return False
-        gateways = [actor.gateway.status() for actor in machine.actors.values() if actor.gateway]
-        others = len(self.running) * self.config.actors.gateways - 1
-        return gateways and all(each.routes and each.peers >= others for each in gateways)
-
-    async def _until(self, condition, what):
-        try:
-            async with asyncio.timeout(TIMEOUT_S):
-                while not condition():
-                    self._raise_failures()
-                    await asyncio.sleep(POLL_S)
-        except TimeoutError:
-            raise TimeoutError(f"waited for {what}: {await self.status()}") from None
-
-    def _raise_failures(self):
-        failures, self.failures = self.failures, []
-        if failures:
-            raise failures[0]
 
 
 async def _serve(options):

@@ -44,7 +44,8 @@ class ReplicaRunner:
     ) -> None:
         self.state_machines = StateMachineFactories(spec)
         self.hosted: dict[str, control.HostedReplica] = {}
-        now = Now(monotonic(), time_ns())
+        self._ahead_s, self._ahead_ns = 0.0, 0  # of the real clocks; only a test's broker is
+        now = self._now()
         factories, config = self.state_machines.factories, spec.config.replica
         actor = transport.actor
         self.host = ReplicaHost(actor, transport, factories, Random(), now, config, display_name)
@@ -73,7 +74,7 @@ class ReplicaRunner:
         if assignment.raft_group in self._open_requests:
             self._open_requests[assignment.raft_group].assignment = assignment
         if assignment.raft_group in self._open_disks:
-            self._update_time()
+            self.update_time()
             self.host.assign(assignment)
 
     def remove(self, group: str, for_good: bool = True) -> None:
@@ -85,7 +86,7 @@ class ReplicaRunner:
         if disk is None:
             self._report(control.ReplicaClosed(group))
         else:
-            self._update_time()
+            self.update_time()
             self.host.close(group, removed=for_good)
             self._transport.schedule_flush()
             disk.close(partial(self._report, control.ReplicaClosed(group)))
@@ -105,7 +106,7 @@ class ReplicaRunner:
     def step_down(self, group: str) -> bool:
         """Begin to transfer a running replica's leadership. False if no voter can take it."""
         replica = self.host.replicas[group]
-        self._update_time()
+        self.update_time()
         replica.call(lambda driver: driver.context.step_down())
         self._transport.schedule_flush()
         return replica.driver is not None and replica.driver.context.is_stepping_down
@@ -118,14 +119,14 @@ class ReplicaRunner:
             for status in self.host.status()
             if status.raft_group in self._open_requests
         ):
-            self._update_time()
+            self.update_time()
             self.host.transfer_leaderships()
             self._transport.schedule_flush()
             await asyncio.sleep(self._spec.config.replica.raft.retry_interval_s)
 
     def shut_down(self) -> None:
         """Close every replica in good order, and keep its data."""
-        self._update_time()
+        self.update_time()
         self._unopened.clear()
         for group in self._open_disks:
             self.host.close(group, removed=False)
@@ -138,25 +139,27 @@ class ReplicaRunner:
         if self._timer is not None:
             self._timer.cancel()
         self._disks.close()
+        self.state_machines.close()
 
     def deliver(self, envelope: Envelope) -> None:
         host = self.host
-        host.set_time(Now(monotonic(), time_ns()))
+        host.set_time(self._now())
         host.deliver(envelope)
         self._flush_if_due()
 
     def on_link_changed(self, actor: Address, up: bool) -> None:
-        self._update_time()
+        self.update_time()
         self.host.on_link_changed(actor, up)
 
     def on_directory_changed(self) -> None:
-        self._update_time()
+        self.update_time()
         self.host.on_directory_changed()
 
     def flush(self) -> None:
         """End a loop turn: open queued replicas, flush the host, and set the timer."""
-        host, now_s = self.host, monotonic()
-        host.set_time(Now(now_s, time_ns()))
+        host, now = self.host, self._now()
+        now_s = now.mono_s
+        host.set_time(now)
         if self._unopened:
             self._open_some()
         host.flush()
@@ -169,15 +172,26 @@ class ReplicaRunner:
             delay_s = 0 if deadline_s <= now_s else deadline_s - now_s + 0.001
             self._timer = self._scope.call_later(delay_s, self._on_timer)
 
+    def set_clock_ahead(self, ahead_ns: int) -> None:
+        """Run the replicas this far ahead of the real clocks, and do what has come due."""
+        self._ahead_s, self._ahead_ns = ahead_ns / 1e9, ahead_ns
+        if self._timer is not None:
+            self._timer.cancel()
+        self._on_timer()
+
+    def update_time(self) -> None:
+        """Give the host the time. Any call into it must follow this."""
+        self.host.set_time(self._now())
+
+    def _now(self) -> Now:
+        return Now(monotonic() + self._ahead_s, time_ns() + self._ahead_ns)
+
     def _on_timer(self) -> None:
         self._timer, self._timer_s = None, inf
         self._transport.schedule_flush()
 
-    def _update_time(self) -> None:
-        self.host.set_time(Now(monotonic(), time_ns()))
-
     def _on_disk_done(self, done: Callable[[Any], None], outcome: Any) -> None:
-        self.host.set_time(Now(monotonic(), time_ns()))
+        self.update_time()
         self._scope.call(done, outcome)
         self._flush_if_due()
 

@@ -69,3 +69,8 @@ class StateMachineFactories:
         if row != self.usage_row:
             self.usage_row = row
             self._batch_usage = None if row is None else map_batch_usage(self._spec, row)
+
+    def close(self) -> None:
+        """Unmap the table of open batches, whose descriptor would otherwise await the collector."""
+        if self._batch_usage is not None:
+            self._batch_usage.release()

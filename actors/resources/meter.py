@@ -11,7 +11,7 @@ from contextlib import suppress
 from heapq import nlargest
 from itertools import compress
 from operator import itemgetter
-from time import monotonic, thread_time, time_ns
+from time import monotonic, thread_time
 
 from jetray.actors import control, limits
 from jetray.actors.replica.runner import ReplicaRunner
@@ -20,7 +20,6 @@ from jetray.actors.resources.system_memory import Memory, SystemMemory
 from jetray.actors.task_scope import TaskScope
 from jetray.config.resource_limits import Limits
 from jetray.consumer.machine import Consumer
-from jetray.replica.machine import Now
 from jetray.replica.replica import Replica
 from jetray.replica.resources import UNLIMITED, UNLIMITED_BYTES, Full, Resources
 from jetray.stream.footprint import index_bytes
@@ -110,7 +109,7 @@ class UsageMeter:
         )
 
     def _set_full(self, full: Full, used: Resources) -> None:
-        self._host.set_time(Now(monotonic(), time_ns()))
+        self._replicas.update_time()
         self._host.set_full(full)
         self._schedule_flush()
         if full != Full() and monotonic() >= self._next_log_s:

@@ -172,7 +172,7 @@ class GroupClient:
             info = await self._info()
             if not info.config.is_group:
                 return info.load
-        return await self._request("$JETRAY.GROUP.INFO", GroupLoad)
+        return await self.call("$JETRAY.GROUP.INFO", GroupLoad)
 
     async def config(self) -> GroupConfig:
         return (await self._info()).config
@@ -183,7 +183,7 @@ class GroupClient:
         A plain consumer does not know its members, so their messages wait for `ack_wait`.
         """
         if self._is_group or (await self.config()).is_group:
-            await self._request("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
+            await self.call("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
 
     async def renew(
         self, reply: str, renewal: LeaseRenewal | None, within_s: float
@@ -235,13 +235,14 @@ class GroupClient:
             _resolve(response, Reply(data, headers))
 
     async def _info(self) -> _Info:
-        info = await self._request("$JS.API.CONSUMER.INFO", _Info)
+        info = await self.call("$JS.API.CONSUMER.INFO", _Info)
         if problem := info.config.problem:
             raise UnusableHandler(f"a pool cannot serve the consumer {self._names}: {problem}")
         self._is_group = info.config.is_group
         return info
 
-    async def _request(self, prefix: str, kind: type[T], body: bytes = b"") -> T:
+    async def call(self, prefix: str, kind: type[T], body: bytes = b"") -> T:
+        """Make an API call about the group, and decode its response. Raises `WorkerError`."""
         try:
             reply = await self.request(f"{prefix}.{self._names}", body, REQUEST_S)
         except nats.errors.Error as error:

@@ -17,7 +17,7 @@ from jetray.protocol.api.commit_api import decode_state
 from jetray.workers.gate import HandlerGate
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
 from jetray.workers.handler import HandlerRunner, Redact, set_up
-from jetray.workers.leases.answers import AnswerSender
+from jetray.workers.leases.answers import AnswerSender, OnError
 from jetray.workers.leases.batches import Batcher
 from jetray.workers.leases.calls import HandlerCalls
 from jetray.workers.leases.lease import Delivery, Lease, Outcome, read_delivery
@@ -41,6 +41,7 @@ class GroupMember:
         group: GroupClient,
         config: GroupConfig,
         watchdog: WatchdogProcess,
+        on_error: OnError = lambda message, error: None,
     ) -> None:
         settings = group.settings
         self._group = group
@@ -53,7 +54,7 @@ class GroupMember:
             runner, group, config, watchdog, self._gate, self._spawn, GRACE_S
         )
         self._answers = AnswerSender(
-            group, config, self._calls, lambda: self._stop.is_set(), self._stop_with
+            group, config, self._calls, lambda: self._stop.is_set(), self._stop_with, on_error
         )
         self._batcher = Batcher(self._calls, settings, self._spawn) if settings.batch else None
         self._slots = asyncio.Semaphore(settings.leases_per_worker)
@@ -65,6 +66,11 @@ class GroupMember:
         self._closed = False  # once set, deliveries are ignored, and so will be redelivered
         self._fatal: WorkerError | None = None
         self.stats = self._calls.stats
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it holds no message, and is waiting for one."""
+        return self._puller.is_idle
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set and the work in hand is finished.

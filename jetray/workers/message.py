@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from jetray.workers.effects import Bytes, Duration, Effects, NoState, as_bytes, nanoseconds
@@ -13,16 +13,16 @@ class Message:
     """One delivery of a message, as a handler gets it.
 
     In a group with state, the new value and the outputs are committed with the ack when the handler
-    returns, and are discarded if it raises.
+    returns, and are discarded if it raises. The defaults are for tests that make one.
     """
 
-    subject: str
-    data: bytes
-    headers: Mapping[str, str]
-    key: bytes | None
-    time: datetime  # when it was stored
-    sequence: int  # in its stream. With `deliveries`, it is the handler's fencing token.
-    deliveries: int
+    subject: str = ""
+    data: bytes = b""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    key: bytes | None = None
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))  # when it was stored
+    sequence: int = 1  # in its stream. With `deliveries`, it is the handler's fencing token.
+    deliveries: int = 1
     replay: bool = False  # it was a dead letter, so its key may have had later messages already
     _effects: Effects | None = field(default=None, repr=False, compare=False)
 

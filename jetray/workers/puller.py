@@ -53,6 +53,11 @@ class Puller:
     def _capacity(self) -> int:
         return self._leases * self._run()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every delivery is finished, and a pull is outstanding."""
+        return not self._held and self._requested > 0
+
     def on_delivery(self, suspect: bool) -> float:
         """Count a delivery, and return a time before which its lease cannot have begun.
 

@@ -1,43 +1,18 @@
-"""Chooses and reserves the ports of the nodes that `jetray up` runs, before any node starts.
-
-On Linux a reserved port stays bound, with no listener, so the kernel gives it only to a socket that
-names it. By BSD's rules, as on macOS, that would keep the node out too, unless both sockets had
-`SO_REUSEPORT`, which would let a second server in. So there a port is only checked.
-"""
+"""Chooses and reserves the ports of the nodes that `jetray up` runs, before any node starts."""
 
 import errno
 import random
-import socket
-import sys
 from contextlib import ExitStack, suppress
 
 import click
+
+from jetray.actors.ports import reserve_port
 
 MAX_PORT = 65535
 # Above the ports that most services use, and below those that outgoing connections get.
 FREE_PORTS = range(20_000, 32_768)
 FREE_PORT_TRIES = 100
 _FIRST_UNPRIVILEGED_PORT = 1024
-
-
-def reserve(host: str, port: int, stack: ExitStack) -> int:
-    """Reserve a port, or any free one if it is 0, until `stack` closes. Raises `OSError`."""
-    with ExitStack() as held:
-        holder = held.enter_context(
-            socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        )
-        # Without this, the connections of the previous run would keep the port for a minute.
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        if host == "::":
-            holder.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        holder.bind((host, port))
-        port = int(holder.getsockname()[1])
-        if sys.platform == "linux":
-            # Two holders can share a port, so a name keeps out another jetray that is starting.
-            # Like a port, an abstract socket is per network namespace, and ends with its process.
-            held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0jetray-port-{host}-{port}")
-            stack.enter_context(held.pop_all())
-    return port
 
 
 def reserve_for_nodes(
@@ -75,7 +50,7 @@ def try_to_reserve(host: str, port: int, stack: ExitStack) -> str:
     if port > MAX_PORT:
         return "does not exist"
     try:
-        reserve(host, port, stack)
+        reserve_port(host, port, stack)
     except OSError as error:
         if error.errno in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL):
             raise click.ClickException(

@@ -26,6 +26,7 @@ from jetray.actors import logs
 from jetray.actors.admin_client import ACCESS_FILE, AdminClient, ClusterAccess, read_access
 from jetray.actors.data_dir import auth_record, bootstrap, identity
 from jetray.actors.limits import LOCK_RETRY_S, LOCK_WAIT_S, STOP_TIMEOUT_S, TICK_S
+from jetray.actors.ports import reserve_port
 from jetray.actors.ray import local_ray, process_tree
 from jetray.actors.spec import NodeSpec, save_spec
 from jetray.actors.status import NodeStatus
@@ -119,7 +120,7 @@ def up(
         if where.beyond_loopback and not config.auth.auth_required:
             config = replace(config, token=bootstrap.load_or_create_token(data, cluster))
         run = _make_run_directory(stack)
-        links = [ports.reserve(bootstrap.LOOPBACK, 0, stack) for _ in range(nodes)]
+        links = [reserve_port(bootstrap.LOOPBACK, 0, stack) for _ in range(nodes)]
         specs, urls = [], []
         for index, each in enumerate(client_ports):
             spec = bootstrap.local_spec(index, data, run, cluster, config, each, links)

@@ -39,3 +39,7 @@ class BatchUsage:
 
     def add(self, usage: Usage, amount: int) -> None:
         self._cells[self._row + usage] += amount
+
+    def release(self) -> None:
+        """Let go of the shared memory, and count in a table of its own from now on."""
+        self._cells, self._row = [0] * _ROW_CELLS, 0

@@ -20,7 +20,8 @@ from jetray.workers.handler import UnusableHandler, describe
 from jetray.workers.leases.calls import HandlerCalls
 from jetray.workers.leases.lease import Delivery, Lease, Outcome
 from jetray.workers.logs import escape_traceback
-from jetray.workers.message import Reject, Retry
+from jetray.workers.message import Message, Reject, Retry
+from jetray.workers.settings import WorkerError
 
 REASON_CHARACTERS = 1_000
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.05, 1.0  # before a commit is sent again
@@ -34,6 +35,9 @@ _FATES = {
     "Parked": "has used up its deliveries, and is parked: {error}",
     "Dropped": "has used up its deliveries, and is not delivered again: {error}",
 }
+
+# Gets each error of a handler that uses up a delivery, and each refusal of a commit.
+OnError = Callable[[Message, BaseException], None]
 
 _log = logging.getLogger(__name__)
 _log.addFilter(escape_traceback)
@@ -49,6 +53,7 @@ class AnswerSender:
         calls: HandlerCalls,
         is_stopping: Callable[[], bool],
         on_unusable: Callable[[UnusableHandler], None],
+        on_error: OnError,
     ) -> None:
         self._group = group
         self._config = config
@@ -56,6 +61,7 @@ class AnswerSender:
         self._stats = calls.stats
         self._is_stopping = is_stopping
         self._on_unusable = on_unusable
+        self._on_error = on_error
         self._warned_s: dict[str, float] = {}
 
     async def send(self, lease: Lease, outcome: Outcome) -> bool:
@@ -106,6 +112,7 @@ class AnswerSender:
         """Log the error at once, and then its consequence, which only the server knows."""
         message = delivery.message
         self._stats.errors += 1
+        self._on_error(message, error)
         _log.error(
             "message %d on %r failed in delivery %d",
             *(message.sequence, message.subject, message.deliveries),
@@ -144,7 +151,9 @@ class AnswerSender:
             wait_s, pause_s = min(2 * wait_s, REQUEST_S), min(2 * pause_s, LONGEST_PAUSE_S)
         if reply.outcome == "refused":
             self._stats.commits_refused += 1
-            _log.error("%s was refused: %s", _name_of(last, commit), plain(reply.reason))
+            text = f"{_name_of(last, commit)} was refused: {plain(reply.reason)}"
+            _log.error("%s", text)
+            self._on_error(last.message, WorkerError(text))
         elif reply.outcome == "unknown":
             text = "%s may not have taken effect, and if so will be handled again: %s"
             _log.warning(text, _name_of(last, commit), plain(reply.reason))

@@ -19,7 +19,7 @@ from jetray.actors.hosts import host_calls, host_dir
 from jetray.actors.hosts.known_hosts import RayNode
 from jetray.actors.replica.syncer import best_syncer
 from jetray.actors.spec import load_spec
-from tests.cluster import Machine
+from jetray.testing.nodes import TaskLauncher
 from tests.support.waiting import eventually
 
 TIMEOUT_S = 60
@@ -31,7 +31,7 @@ class Raylet:
     node: RayNode
     disk: Path
     home: Path
-    machine: Machine | None = None  # while it has a node actor
+    machine: TaskLauncher | None = None  # while it has a node actor
 
 
 class LocalHosts:
@@ -123,7 +123,7 @@ class LocalHosts:
         spec = load_spec(path)
         config = replace(spec.config, monitor_port_offset=0)
         spec = replace(spec, client_host=spec.link_host, client_port=0, config=config)
-        machine = self.raylets[ray_node].machine = Machine(self, spec)
+        machine = self.raylets[ray_node].machine = TaskLauncher(spec, self.syncer, self.failures)
         machine.boot()
 
     def request_hosts(self, hosts):

@@ -306,11 +306,11 @@ async def test_a_graceful_stop_leaves_every_group_with_a_leader(tmp_path):
 
 async def test_a_busy_machine_puts_off_spares_but_not_what_is_needed(tmp_path):
     async with running(tmp_path, 1, "actors: {spares: 1, spare_wait: 1h}") as (cluster, js):
-        cluster.machines[0].idle = False
+        cluster.machines[0].has_idle_core = lambda: False
         await js.add_stream(name="A")
         await js.add_consumer("A", durable_name="C")
         assert cluster.actors(0, "spare") == []
-        cluster.machines[0].idle = True
+        cluster.machines[0].has_idle_core = lambda: True
         await eventually(lambda: cluster.actors(0, "spare"))
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from click import ClickException
 
+from jetray.actors.ports import reserve_port
 from jetray.cli.deploy import ports
 
 HOST = "127.0.0.1"
@@ -65,8 +66,8 @@ def test_ports_that_cannot_be_had_are_refused(stack, host, first, offset, messag
 
 
 def test_outside_linux_a_port_is_checked_and_nothing_stays_bound_to_it(stack, monkeypatch):
-    monkeypatch.setattr(ports, "sys", SimpleNamespace(platform="darwin"))
-    port = ports.reserve(HOST, 0, stack)
+    monkeypatch.setattr("jetray.actors.ports.sys", SimpleNamespace(platform="darwin"))
+    port = reserve_port(HOST, 0, stack)
     with socket.socket() as listener:  # with no option to share, any holder would keep it out
         listener.bind((HOST, port))
         listener.listen()

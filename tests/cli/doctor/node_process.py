@@ -3,15 +3,14 @@
 import asyncio
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 from jetray.actors.replica.syncer import best_syncer
 from jetray.actors.spec import load_spec
-from tests.cluster import Machine
+from jetray.testing.nodes import TaskLauncher
 
 
 async def main():
-    Machine(SimpleNamespace(syncer=best_syncer(), failures=[]), load_spec(Path(sys.argv[1]))).boot()
+    TaskLauncher(load_spec(Path(sys.argv[1])), best_syncer(), failures=[]).boot()
     await asyncio.Future()
 
 

@@ -108,7 +108,7 @@ async def test_a_node_with_another_clock_source_ray_limit_and_address_is_found(t
     async with Cluster(tmp_path / "data", 3) as cluster:
         await cluster.crash(2)
         spec = cluster.machines[2].spec
-        unlistened = f"127.0.0.1:{cluster._reserve(0)}"
+        unlistened = f"127.0.0.1:{cluster.unused_port()}"
         config = replace(spec.config, monitor_port_offset=65535)
         save_spec(tmp_path / "spec", replace(spec, advertise=unlistened, config=config))
         node = subprocess.Popen(command, cwd=other, env=env, process_group=0)
