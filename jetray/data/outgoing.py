@@ -15,11 +15,9 @@ from jetray.data.limits import SUBJECT_BYTES
 from jetray.data.rows import HEADER
 from jetray.protocol.headers import VERSION
 
-WAS = b"Jetray-Was-"  # the prefix that keeps a stream from acting on a `Nats-*` header
-
 _TOKEN = r"(?:[^\x00- .*>\x7f]|[^\x00- .\x7f]{2,})"
 _SUBJECT = rf"^{_TOKEN}(?:\.{_TOKEN})*$"
-_HEADER_NAME = r"^[!-9;-~]+$"
+_HEADER_NAME = r"^[^\x00- :\x7f](?:[^\x00-\x1f:\x7f]*[^\x00- :\x7f])?$"
 _HEADERS = pa.large_list(pa.struct([(each.name, BINARY) for each in HEADER]))
 _NOTHING = pa.scalar(b"", BINARY)
 
@@ -33,17 +31,19 @@ def to_messages(rows: pa.RecordBatch, subject: str | None = None) -> pa.RecordBa
     if subject is not None:
         subjects = pa.repeat(pa.scalar(subject.encode(), BINARY), len(rows))
     elif "subject" in rows.column_names:
-        subjects, rows = _as_bytes(rows, "subject"), rows.drop_columns("subject")
+        subjects, rows = as_bytes(rows, "subject"), rows.drop_columns("subject")
     else:
         raise StreamError("the rows have no column named subject: add one, or pass subject=")
     check_subjects(subjects)
     has_data = "data" in rows.column_names
-    has_headers = has_data and "headers" in rows.column_names
+    blocks = pa.repeat(_NOTHING, len(rows))
+    if has_data and "headers" in rows.column_names:
+        blocks = rename_nats_headers(header_blocks(rows["headers"]))
     return pa.record_batch(
         {
             "subject": subjects,
-            "header": _blocks(rows["headers"]) if has_headers else pa.repeat(_NOTHING, len(rows)),
-            "data": _as_bytes(rows, "data") if has_data else _as_json(rows),
+            "header": blocks,
+            "data": as_bytes(rows, "data") if has_data else as_json(rows),
         }
     )
 
@@ -67,7 +67,8 @@ def shown(value: Any) -> str:
     return repr(text if len(text) <= 100 else text[:100] + "...")
 
 
-def _as_bytes(rows: pa.RecordBatch, name: str) -> Column:
+def as_bytes(rows: pa.RecordBatch, name: str) -> Column:
+    """Return a column of text or bytes as `BINARY`."""
     column: Column = rows[name]
     if column.null_count:
         raise StreamError(f"a row's {name} is null")
@@ -77,7 +78,8 @@ def _as_bytes(rows: pa.RecordBatch, name: str) -> Column:
         raise StreamError(f"the column {name} holds {column.type}, not text or bytes") from None
 
 
-def _as_json(rows: pa.RecordBatch) -> Column:
+def as_json(rows: pa.RecordBatch) -> Column:
+    """Return each row as a JSON object."""
     try:
         return pa.array(map(json.Encoder(enc_hook=_plain).encode, rows.to_pylist()), BINARY)
     except (TypeError, ValueError) as error:
@@ -87,25 +89,37 @@ def _as_json(rows: pa.RecordBatch) -> Column:
 def _plain(value: object) -> object:
     if isinstance(value, datetime):  # pandas's subclass, which has nanoseconds
         return value.isoformat().replace("+00:00", "Z")
+    if hasattr(value, "tolist"):  # one of NumPy's arrays or numbers
+        return value.tolist()
     raise TypeError(f"it has a value of type {type(value).__name__}")
 
 
-def _blocks(column: Column) -> Column:
+def rename_nats_headers(blocks: Column, keep_id: bool = False) -> Column:
+    """Give each `Nats-*` header the prefix `Jetray-Was-`, so that no stream acts on it.
+
+    With `keep_id`, `Nats-Msg-Id` stays as it is.
+    """
+    if keep_id:  # no header line has a CR inside, so one can set the name aside meanwhile
+        blocks = compute.replace_substring(blocks, "\nNats-Msg-Id:", "\n\rNats-Msg-Id:")
+    blocks = compute.replace_substring(blocks, "\nNats-", "\nJetray-Was-Nats-")
+    if keep_id:
+        blocks = compute.replace_substring(blocks, "\n\rNats-Msg-Id:", "\nNats-Msg-Id:")
+    return blocks
+
+
+def header_blocks(column: Column) -> Column:
     """Build each row's header block. A row without headers gets an empty one."""
     headers = _as_lists(column)
     names, values = headers.flatten().flatten()
     if (at := first_false(compute.match_substring_regex(names, _HEADER_NAME))) is not None:
         raise StreamError(
-            f"{shown(names[at])} is not a header's name, which is printable ASCII without a space"
-            " or a colon"
+            f"{shown(names[at])} is not a header's name, which has no colon or control character,"
+            " and no space at either end"
         )
     if (at := first_false(compute.match_substring_regex(values, r"^[^\r\n]*$"))) is not None:
         raise StreamError(f"the value of header {shown(names[at])} is null or has a line break")
-    prefixes = compute.if_else(
-        compute.starts_with(names, "Nats-"), pa.scalar(WAS, BINARY), _NOTHING
-    )
     offsets = compute.subtract(headers.offsets, headers.offsets[0])
-    lines = pa.LargeListArray.from_arrays(offsets, join(prefixes, names, b": ", values, b"\r\n"))
+    lines = pa.LargeListArray.from_arrays(offsets, join(names, b": ", values, b"\r\n"))
     blocks = join(VERSION + b"\r\n", compute.binary_join(lines, _NOTHING), b"\r\n")
     return compute.if_else(compute.greater(lines.value_lengths(), 0), blocks, _NOTHING)
 

@@ -25,6 +25,10 @@ class StreamRange(Struct, frozen=True):
     message_bytes: int
 
     @property
+    def size_bytes(self) -> int:
+        return self.message_count * self.message_bytes
+
+    @property
     def common_filter(self) -> str:
         """One filter that passes every subject that any of the filters does."""
         filters = [each.split(".") for each in self.filters or [">"]]

@@ -21,7 +21,7 @@ from jetray.data.outgoing import shown, to_messages
 from jetray.data.publishing import Ack, publish_once
 from jetray.data.ranges import StreamRange
 from jetray.data.reader import read_messages
-from jetray.data.stream_info import StreamInfo, stream_info
+from jetray.data.stream_info import Config, StreamInfo, stream_info
 from jetray.protocol.headers import VERSION
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES, MESSAGE_ID
 
@@ -47,6 +47,7 @@ class StreamWriter:
     def __init__(self, connection: Connection, info: StreamInfo, write_id: str) -> None:
         self._connection, self._info, self._stream = connection, info, info.config.name
         self._id_prefix = b"%b\r\n%b: %b." % (VERSION, MESSAGE_ID, write_id.encode())
+        self.created = info.created
         self.next_row = 0  # all before it are stored
         self.last_sequence = info.state.last_seq
         self.overtaken = 0  # rows that were stored after a later row, when a leader was lost
@@ -78,36 +79,13 @@ class StreamWriter:
 
     def prepare(self, messages: pa.RecordBatch) -> pa.RecordBatch:
         """Give the next messages their ids, and raise `StreamError` unless the stream takes all."""
-        config = self._info.config
-        subjects = messages["subject"].unique()
-        if (at := first_false(matching(subjects, config.subjects))) is not None:
-            raise StreamError(
-                f"stream {self._stream} does not take the subject {shown(subjects[at])}:"
-                f" its subjects are {', '.join(config.subjects)}"
-            )
         own = compute.binary_replace_slice(messages["header"], 0, len(VERSION), "")
         rest = compute.if_else(compute.equal(own, b""), pa.scalar(b"\r\n\r\n", own.type), own)
         header = join(self._id_prefix, count_from(self.next_row, len(messages)), rest)
         messages = pa.record_batch(
             {"subject": messages["subject"], "header": header, "data": messages["data"]}
         )
-        sizes = _sizes(messages)
-        for what, measured, name, most_bytes in (
-            (
-                "with its headers",
-                sizes,
-                "server's max_payload",
-                self._connection.client.max_payload,
-            ),
-            ("with its headers", sizes, "stream's max_msg_size", config.max_msg_size),
-            ("of headers", compute.binary_length(header), "limit", MAX_HEADER_BYTES),
-        ):
-            at = first_true(compute.greater(measured, most_bytes))
-            if at is not None and most_bytes > 0:
-                raise StreamError(
-                    f"a message on {shown(messages['subject'][at])} has {measured[at]} bytes"
-                    f" {what}, and the {name} is {most_bytes}"
-                )
+        check_messages(self._info.config, self._connection.client.max_payload, messages)
         return messages
 
     async def store(self, round_: Round) -> None:
@@ -159,7 +137,7 @@ class StreamWriter:
         """Find out which messages are stored, unless the stream would know them for duplicates."""
         assert round_.sent_s is not None
         first_sent_s, last_sent_s = round_.sent_s
-        info = await writable_info(self._connection, self._stream, self._info.created)
+        info = await writable_info(self._connection, self._stream, self.created)
         window_s = info.config.duplicate_window / 1e9
         if time.monotonic() - first_sent_s + limits.TRANSIT_S < window_s / 2:
             return
@@ -169,7 +147,7 @@ class StreamWriter:
 
     async def _search(self, round_: Round) -> None:
         """Record the sequences of the round's messages that are in the stream."""
-        info = await stream_info(self._connection, self._stream, self._info.created)
+        info = await stream_info(self._connection, self._stream, self.created)
         first, last = round_.after_sequence + 1, info.state.last_seq
         since = StreamRange(self._stream, info.created, first, last, (), 0, 0)
         acked = set(round_.sequences) - {0}
@@ -188,6 +166,28 @@ class StreamWriter:
                 f"cannot tell whether {len(round_.unstored)} rows were stored before a failure:"
                 f" stream {self._stream} has removed messages since then, and its duplicate_window"
                 f" of {info.config.duplicate_window / 1e9:g} s is too short to send them again"
+            )
+
+
+def check_messages(config: Config, max_payload: int, messages: pa.RecordBatch) -> None:
+    """Raise `StreamError` if a message is too large, or its subject is not the stream's."""
+    subjects = messages["subject"].unique()
+    if (at := first_false(matching(subjects, config.subjects))) is not None:
+        raise StreamError(
+            f"stream {config.name} does not take the subject {shown(subjects[at])}:"
+            f" its subjects are {', '.join(config.subjects)}"
+        )
+    sizes = _sizes(messages)
+    for measured, what, name, most_bytes in (
+        (sizes, "with its headers", "server's max_payload", max_payload),
+        (sizes, "with its headers", "stream's max_msg_size", config.max_msg_size),
+        (compute.binary_length(messages["header"]), "of headers", "limit", MAX_HEADER_BYTES),
+    ):
+        at = first_true(compute.greater(measured, most_bytes))
+        if at is not None and most_bytes > 0:
+            raise StreamError(
+                f"a message on {shown(messages['subject'][at])} has {measured[at]} bytes {what},"
+                f" and the {name} is {most_bytes}"
             )
 
 

@@ -1,0 +1,114 @@
+"""The Ray Data datasource of a fixed range of a stream.
+
+A task holds a connection, and perhaps a consumer, only while it fills a block. So there is nothing
+to clean up when Ray drops a task that has yielded enough.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
+from functools import partial
+
+import pyarrow as pa
+import ray
+from msgspec.structs import replace
+from ray.data import DataContext, Dataset, Datasource, ReadTask
+from ray.data.block import BlockMetadata
+
+from jetray.data import limits
+from jetray.data.columns import compute, first_true
+from jetray.data.connection import Connection
+from jetray.data.ranges import StreamRange
+from jetray.data.reader import read_messages
+from jetray.data.rows import SCHEMA, to_rows
+from jetray.data.tasks.access import Access
+
+_ROW_BYTES = 32  # that a row takes beyond its subject, headers and data
+
+
+class StreamDatasource(Datasource):
+    """Gives each read task an equal part of the range's sequences."""
+
+    def __init__(self, access: Access, wanted: StreamRange) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._access, self._wanted = access, wanted
+
+    def get_name(self) -> str:
+        return f"Stream({self._wanted.stream})"
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._wanted.size_bytes
+
+    def get_read_tasks(
+        self,
+        parallelism: int,
+        per_task_row_limit: int | None = None,
+        data_context: DataContext | None = None,
+    ) -> list[ReadTask]:
+        # The number of rows stays unknown, or `count` would give it without reading.
+        return [
+            ReadTask(
+                _read_function(self._access, part, per_task_row_limit),
+                BlockMetadata(num_rows=None, size_bytes=part.size_bytes, exec_stats=None),
+                SCHEMA,
+                per_task_row_limit,
+            )
+            for part in self._wanted.split(parallelism)
+        ]
+
+
+def read_range(access: Access, wanted: StreamRange, tasks: int | None) -> Dataset:
+    """Return the range as a dataset that keeps its order."""
+    if tasks is None:
+        # Ray Data would make a task of each megabyte, which costs more to start than to run.
+        if not ray.is_initialized():
+            ray.init()
+        cores = int(ray.cluster_resources().get("CPU", 1))
+        tasks = max(
+            math.ceil(wanted.size_bytes / limits.TASK_BYTES),
+            min(2 * cores, wanted.message_count // limits.MIN_TASK_MESSAGES),
+        )
+    tasks = len(wanted.split(tasks))
+    dataset = ray.data.read_datasource(StreamDatasource(access, wanted), override_num_blocks=tasks)
+    dataset.context.execution_options.preserve_order = True
+    return dataset
+
+
+def _read_function(
+    access: Access, part: StreamRange, most_rows: int | None
+) -> Callable[[], Iterator[pa.Table]]:
+    def read_stream() -> Iterator[pa.Table]:
+        rest = part
+        if rest.first > rest.last:
+            yield SCHEMA.empty_table()
+        while rest.first <= rest.last:
+            block, last = access.run_in_task(partial(_read_block, wanted=rest, most_rows=most_rows))
+            rest = replace(rest, first=last + 1)
+            yield block
+
+    return read_stream
+
+
+async def _read_block(
+    connection: Connection, wanted: StreamRange, most_rows: int | None
+) -> tuple[pa.Table, int]:
+    """Return the first rows of a range, and the last sequence that they cover.
+
+    Where a block ends depends only on the messages. Ray expects the same blocks of a retried task.
+    """
+    batches, last = [], wanted.last
+    room_bytes, room_rows = limits.BLOCK_BYTES, most_rows or wanted.last + 1 - wanted.first
+    async with aclosing(read_messages(connection, wanted)) as pages:
+        async for page in pages:
+            sizes = pa.scalar(_ROW_BYTES)
+            for name in "subject", "header", "data":
+                sizes = compute.add(sizes, compute.binary_length(page[name]))
+            ends = compute.cumulative_sum(sizes)
+            filling = first_true(compute.greater_equal(ends, room_bytes))
+            count = min(len(page) if filling is None else filling + 1, room_rows)
+            batches.append(to_rows(page[:count]))
+            room_bytes, room_rows = room_bytes - ends[count - 1].as_py(), room_rows - count
+            if room_bytes <= 0 or not room_rows:
+                last = page["sequence"][count - 1].as_py()
+                break
+    return pa.Table.from_batches(batches, SCHEMA), last
