@@ -3,13 +3,33 @@
 pytest loads this module in every run, so it imports the broker only for a test that asks for one.
 """
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING
 
 import pytest
 
+from jetray.compiled import prefer_builds
+
 if TYPE_CHECKING:
     from jetray.testing import Broker
+
+
+class _PlainFinder:
+    """Finds jetray's modules before pytest's own finder does.
+
+    pytest rewrites the assertions in every module of a plugin's package, which would take seconds.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path) if name.startswith("jetray.") else None
+
+
+sys.meta_path.insert(0, _PlainFinder())
+prefer_builds()  # again, to come first
 
 
 @pytest.fixture

@@ -123,6 +123,7 @@ async def test_ray_is_never_imported_and_the_broker_only_when_it_is_used(tmp_pat
         "    assert 'nats' not in sys.modules and 'jetray.testing' not in sys.modules\n"
         "def test_second(jetray_broker):\n"
         "    assert 'ray' not in sys.modules and jetray_broker.url\n"
+        "    assert 'pytest' not in repr(sys.modules['jetray.actors.actor'].__loader__)\n"
     )
     command = sys.executable, "-m", "pytest", "-W", "error", "-p", "no:locust", "-p", "no:asyncio"
     assert "2 passed" in (await tools.run(*command, cwd=tmp_path)).stdout
