@@ -27,6 +27,7 @@ WORKER_MODULES = (
 )
 
 _RAYLET_POLL_S = 0.1
+_OPTIONAL_LIBRARIES = "pydantic", "pyarrow"
 # Ray then acts as it does where the dashboard's libraries are not installed.
 _NO_DASHBOARD = {"ray._private.utils.get_dashboard_dependency_error": ImportError()}
 # The raylet insists on starting both agents, and exits if one does. This ignores their arguments.
@@ -74,18 +75,21 @@ def init_local(
         ray.init("local", include_dashboard=False, log_to_driver=user_code, **options)
 
 
-def hide_pydantic() -> None:
-    """Make this process act as if pydantic were not installed, which Ray allows for.
+def hide_optional_libraries() -> None:
+    """Make this process act as if pydantic and pyarrow were not installed, which Ray allows for.
 
-    Ray would import it, at a cost of 0.2 s and 10 MB, only to be able to pickle a user's models.
+    Ray would import them in every worker, only to be able to pickle a user's models and tables.
+    Each costs about 0.2 s, and 10 MB or more.
     """
-    sys.modules.setdefault("pydantic", None)  # type: ignore[arg-type]
+    for name in _OPTIONAL_LIBRARIES:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
-def reveal_pydantic() -> None:
-    """Undo `hide_pydantic`, for a user's code."""
-    if sys.modules.get("pydantic", True) is None:
-        del sys.modules["pydantic"]
+def reveal_optional_libraries() -> None:
+    """Undo `hide_optional_libraries`, for a user's code."""
+    for name in _OPTIONAL_LIBRARIES:
+        if sys.modules.get(name, True) is None:
+            del sys.modules[name]
 
 
 def connect(address: str, entrypoint: str, **options: Any) -> None:

@@ -144,7 +144,7 @@ def _take_place_of(client: socket.socket) -> None:
 
 def _main(parent_pid: str, descriptor: str, *modules: str) -> None:
     die_with(int(parent_pid))
-    compat.hide_pydantic()
+    compat.hide_optional_libraries()
     code = _import(modules)
     compat.set_process_title(TITLE)  # Ray finds the title's space by the unchanged environment
     with socket.socket(fileno=int(descriptor)) as listener:

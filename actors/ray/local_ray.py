@@ -60,7 +60,7 @@ def start_local_ray(directory: Path, user_code: bool = False) -> Iterator[str]:
     """
     _set_environment(secrets.token_hex(32))
     if not user_code:
-        compat.hide_pydantic()
+        compat.hide_optional_libraries()
     process_tree.become_subreaper()
     try:
         forks = sys.platform == "linux" and not user_code

@@ -144,7 +144,7 @@ class Worker:
         self._redactor.add_pool(self._settings, Environment(setup.variables, runtime_env))
         self._capture(setup.capture)
         _yield_to_the_broker()
-        compat.reveal_pydantic()
+        compat.reveal_optional_libraries()
         os.environ.update(setup.variables)
         if setup.unpack:
             code.unpack(files, self._directory / "code")

@@ -208,7 +208,7 @@ def test_a_ray_client_is_told_the_sum_of_the_free_resources(monkeypatch):
 
 
 def test_ray_still_does_without_pydantic():
-    code = "from jetray.actors.ray import compat; compat.hide_pydantic()\n"
+    code = "from jetray.actors.ray import compat; compat.hide_optional_libraries()\n"
     code += "import ray._common.pydantic_compat as found; assert not found.PYDANTIC_INSTALLED"
     subprocess.run([sys.executable, "-c", code], check=True)
 

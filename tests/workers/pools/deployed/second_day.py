@@ -227,7 +227,7 @@ async def test_a_class_gets_its_files_its_dependencies_and_batches_of_a_plain_co
     async with running_site(tmp_path, "plain") as site:
         (site.project / "weights").write_bytes(os.urandom(5 << 20))
         (site.project / "app.py").write_text(
-            "import planted, pydantic\n"
+            "import planted, pyarrow, pydantic\n"
             "class Model:\n"
             "    def __enter__(self): self.size = len(open('weights', 'rb').read()); return self\n"
             "    def __call__(self, batch): print('batch', len(batch), self.size, planted.ANSWER)\n"
