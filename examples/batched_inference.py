@@ -22,6 +22,7 @@ from typing import Self
 
 import nats
 
+from jetray.client import Stream
 from jetray.workers import Message, Reject
 
 TRAINING = {
@@ -83,14 +84,11 @@ async def publish_reviews(url: str, count: int = 100) -> None:
     await js.add_stream(name="REVIEWS", subjects=["reviews.*"])
     await js.add_stream(name="LABELS", subjects=["labels.*"])
     await js.add_stream(name="REVIEWS_FAILED", subjects=["failed.reviews"])
-    await js.add_consumer(
-        "REVIEWS",
-        durable_name="classify",
-        metadata={
-            "jetray.group.key": "tokens:2",
-            "jetray.group.state": "true",  # for `message.publish`
-            "jetray.dead_letter": "failed.reviews",
-        },
+    await Stream(client, "REVIEWS").create_group(
+        "classify",
+        key="tokens:2",
+        state=True,  # for `message.publish`
+        dead_letter="failed.reviews",
     )
     for number in range(1, count + 1):
         data = b"\xff\xd8" if number == 13 else REVIEWS[number % len(REVIEWS)].encode()

@@ -17,6 +17,7 @@ import os
 
 import nats
 
+from jetray.client import Stream
 from jetray.workers import Message, Reject
 
 STEPS = ("placed", "paid", "packed", "shipped")
@@ -35,14 +36,8 @@ async def place_orders(url: str, orders: int = 50) -> None:
     js = client.jetstream()
     await js.add_stream(name="PIPELINE", subjects=["pipeline.*.*"])
     await js.add_stream(name="PIPELINE_FAILED", subjects=["failed.pipeline"])
-    await js.add_consumer(
-        "PIPELINE",
-        durable_name="steps",
-        metadata={
-            "jetray.group.key": "tokens:2",
-            "jetray.dead_letter": "failed.pipeline",
-            "jetray.group.on_dead": "hold",
-        },
+    await Stream(client, "PIPELINE").create_group(
+        "steps", key="tokens:2", dead_letter="failed.pipeline", on_dead="hold"
     )
     for step in STEPS:
         for order in range(1, orders + 1):

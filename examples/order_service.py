@@ -1,29 +1,36 @@
-"""An event-sourced order service on nats-py.
+"""An event-sourced order service on `jetray.client`, with a worker that writes its receipts.
 
+With `jetray up` running, from the checkout:
+
+    source .venv/bin/activate
     python examples/order_service.py [nats://127.0.0.1:4222]
+    jetray worker run examples.order_service:write_receipt --stream SHOP --group receipts
 
 An order is the events on `shop.<id>.*`. A command reads them, decides, and appends its events as
 one atomic batch: all or none, and only if nobody else has written to that order meanwhile.
+
+The worker keeps each unpaid order's basket as its key's state. When the order is paid, it stores
+one receipt in the stream `RECEIPTS`. `test_order_service.py` tests both, with no cluster.
 """
 
 import asyncio
 import json
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import nats
 from nats.aio.client import Client
-from nats.errors import NoRespondersError
-from nats.js.errors import NotFoundError
 
-STREAM = "SHOP"
+from jetray.client import Conflict, Event, StoredEvent, Stream, token
+from jetray.workers import Message
+
+STREAM, RECEIPTS, GROUP = "SHOP", "RECEIPTS", "receipts"
 ATTEMPTS = 100
-WRONG_LAST_SEQUENCE, BATCH_INCOMPLETE = 10071, 10176
 
-Event = tuple[str, dict[str, Any]]
+Change = tuple[str, Mapping[str, str | int]]  # an event's kind, and its data
 
 
 class Rejected(Exception):
@@ -38,28 +45,36 @@ class Order:
     status: str = "new"
     items: dict[str, int] = field(default_factory=dict)
     total_cents: int = 0
+    commands: set[str] = field(default_factory=set)  # the ids of those that have taken effect
 
-    def apply(self, kind: str, data: dict[str, Any]) -> None:
+    def apply(self, event: StoredEvent) -> None:
+        kind, data = event.subject.rpartition(".")[2], json.loads(event.data)
         if kind == "item_added":
             self.items[data["sku"]] = self.items.get(data["sku"], 0) + 1
         elif kind == "priced":
             self.total_cents = data["total_cents"]
         else:
             self.status = kind
+        if command_id := event.headers.get("Nats-Msg-Id"):
+            self.commands.add(command_id)
+        self.version = event.sequence
 
 
-def add_item(sku: str, cents: int) -> Callable[[Order], list[Event]]:
-    def decide(order: Order) -> list[Event]:
+Command = Callable[[Order], list[Change]]
+
+
+def add_item(sku: str, cents: int) -> Command:
+    def decide(order: Order) -> list[Change]:
         if order.status == "paid":
             raise Rejected("the order is already paid")
-        opened: list[Event] = [("opened", {})] if order.status == "new" else []
+        opened: list[Change] = [("opened", {})] if order.status == "new" else []
         total_cents = order.total_cents + cents
         return [*opened, ("item_added", {"sku": sku}), ("priced", {"total_cents": total_cents})]
 
     return decide
 
 
-def pay(order: Order) -> list[Event]:
+def pay(order: Order) -> list[Change]:
     if order.status != "opened":
         raise Rejected(f"the order is {order.status}")
     return [("paid", {})]
@@ -70,78 +85,60 @@ class Orders:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self.stream = Stream(client, STREAM)
 
-    async def create_stream(self, replicas: int = 1) -> None:
-        await self._client.jetstream().add_stream(
+    async def set_up(self, replicas: int = 1) -> None:
+        """Create the streams and the worker's group, unless they exist."""
+        js = self._client.jetstream()
+        await js.add_stream(
             name=STREAM, subjects=["shop.*.*"], num_replicas=replicas, allow_atomic=True
         )
+        await js.add_stream(name=RECEIPTS, subjects=["receipts.*"], num_replicas=replicas)
+        await self.stream.create_group(GROUP, key="tokens:2", state=True)
 
     async def load(self, order_id: str) -> Order:
-        order, stream = Order(), self._client.jetstream()
-        while True:
-            try:
-                event = await stream.get_msg(
-                    STREAM, order.version + 1, f"shop.{order_id}.*", next=True
-                )
-            except NotFoundError:
-                return order
-            assert event.subject and event.data and event.seq
-            order.apply(event.subject.rpartition(".")[2], json.loads(event.data))
-            order.version = event.seq
+        order = Order()
+        async for event in self.stream.read(f"shop.{token(order_id)}.*"):
+            order.apply(event)
+        return order
 
-    async def execute(self, order_id: str, decide: Callable[[Order], list[Event]]) -> None:
-        """When another writer came first, decide again on what they wrote."""
+    async def execute(self, order_id: str, decide: Command, command_id: str | None = None) -> None:
+        """Run a command. With a `command_id`, it takes effect once however often it is run."""
+        prefix = f"shop.{token(order_id)}"
         for _ in range(ATTEMPTS):
             order = await self.load(order_id)
-            if await self._append(order_id, order.version, decide(order)):
+            if command_id in order.commands:
+                return
+            events = [
+                Event(f"{prefix}.{kind}", json.dumps(data).encode()) for kind, data in decide(order)
+            ]
+            with suppress(Conflict):  # another writer came first, so decide again on what it wrote
+                await self.stream.append(
+                    events, aggregate=f"{prefix}.*", expected_version=order.version, id=command_id
+                )
                 return
         raise TimeoutError(f"order {order_id} is too busy")
 
-    async def _append(self, order_id: str, version: int, events: list[Event]) -> bool:
-        """When the ack is lost, send the same message ids again: jetray stores them only once."""
-        write_id = uuid.uuid4().hex
-        for _ in range(ATTEMPTS):
-            try:
-                error = (await self._send(order_id, version, events, write_id)).get("error")
-            except (TimeoutError, NoRespondersError):
-                await asyncio.sleep(0.1)  # the stream is choosing a leader
-                continue
-            if error is None or error["err_code"] == WRONG_LAST_SEQUENCE:
-                return error is None
-            if error["err_code"] != BATCH_INCOMPLETE:
-                raise RuntimeError(error["description"])
-        raise TimeoutError(f"the stream {STREAM} does not answer")
 
-    async def _send(
-        self, order_id: str, version: int, events: list[Event], write_id: str
-    ) -> dict[str, Any]:
-        batch_id = uuid.uuid4().hex
-        messages = [
-            (
-                f"shop.{order_id}.{kind}",
-                json.dumps(data).encode(),
-                {
-                    "Nats-Batch-Id": batch_id,
-                    "Nats-Batch-Sequence": str(number),
-                    "Nats-Msg-Id": f"{write_id}-{number}",
-                },
-            )
-            for number, (kind, data) in enumerate(events, 1)
-        ]
-        messages[0][2]["Nats-Expected-Last-Subject-Sequence"] = str(version)
-        messages[0][2]["Nats-Expected-Last-Subject-Sequence-Subject"] = f"shop.{order_id}.*"
-        for subject, payload, headers in messages[:-1]:
-            await self._client.publish(subject, payload, headers=headers)
-        subject, payload, headers = messages[-1]
-        headers["Nats-Batch-Commit"] = "1"
-        ack = await self._client.request(subject, payload, timeout=2, headers=headers)
-        return dict(json.loads(ack.data))
+def write_receipt(message: Message) -> None:
+    """The worker's handler. It gets each order's events in sequence."""
+    _, order, kind = message.subject.split(".")
+    basket = json.loads(message.state or b'{"items": [], "total_cents": 0}')
+    if kind == "paid":
+        message.publish(f"receipts.{order}", json.dumps(basket).encode())
+        message.delete_state()
+        return
+    if kind == "item_added":
+        basket["items"].append(json.loads(message.data)["sku"])
+    elif kind == "priced":
+        basket["total_cents"] = json.loads(message.data)["total_cents"]
+    message.set_state(json.dumps(basket).encode())
 
 
 async def main(url: str) -> None:
     async with await nats.connect(url) as client:
         orders, order_id = Orders(client), uuid.uuid4().hex[:8]
-        await orders.create_stream()
+        await orders.set_up()
         basket = {"tea": 450, "cup": 1200, "jam": 380}
         await asyncio.gather(
             *(orders.execute(order_id, add_item(*item)) for item in basket.items())

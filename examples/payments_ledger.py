@@ -21,6 +21,7 @@ import random
 
 import nats
 
+from jetray.client import Stream
 from jetray.workers import Message, Reject
 
 OPENING_CENTS = 10_000
@@ -56,14 +57,8 @@ async def make_payments(url: str, accounts: int = 10, transfers: int = 200) -> N
     await js.add_stream(name="PAYMENTS", subjects=["payments.*.*"])
     await js.add_stream(name="LEDGER", subjects=["ledger.*.*"])
     await js.add_stream(name="PAYMENTS_FAILED", subjects=["failed.payments"])
-    await js.add_consumer(
-        "PAYMENTS",
-        durable_name="ledger",
-        metadata={
-            "jetray.group.key": "tokens:2",
-            "jetray.group.state": "true",
-            "jetray.dead_letter": "failed.payments",
-        },
+    await Stream(client, "PAYMENTS").create_group(
+        "ledger", key="tokens:2", state=True, dead_letter="failed.payments"
     )
 
     async def pay(subject: str, payment_id: str, **fields: object) -> None:

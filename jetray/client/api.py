@@ -24,6 +24,7 @@ NAME_BYTES = 255
 FIRST_WAIT_S = 2.0  # for a reply; it doubles after each that is missed
 _FIRST_PAUSE_S = 0.005  # between tries; it doubles too
 _LONGEST_PAUSE_S = 0.25
+_DENIAL_POLL_S = 0.05
 
 _TEMPORARY = {
     errors.OUTCOME_UNKNOWN.err_code,
@@ -153,27 +154,59 @@ class Api:
         self, subject: str, data: bytes, tries: Tries, headers: dict[str, str] | None = None
     ) -> bytes:
         """Send one request, and return its reply's payload."""
-        earlier_error = self.client.last_error
         try:
-            with Cancellation():
+            async with self.sending([subject]):
                 return (await self.client.request(subject, data, tries.wait_s, False, headers)).data
         except nats.errors.NoRespondersError:
             raise NoResponders(f"nothing answers on {subject!r}") from None
         except TimeoutError:
-            tries.missed_reply()
-            raise self.silence([subject], earlier_error) from None
+            raise self.no_reply(subject, tries) from None
         except nats.errors.Error as error:
             raise Interrupted(str(error)) from None
 
-    def silence(self, sent: list[str], earlier_error: Exception | None) -> Exception:
-        """Explain a missing reply. A permissions violation is reported apart from any reply."""
-        error = self.client.last_error
-        text = str(error).removeprefix("nats: ")
-        for subject in sent if error is not earlier_error else ():
-            if f'violation for publish to "{subject.lower()}"' in text:
-                return Denied(f"this user may not publish to {subject!r}: add that permission")
+    @asynccontextmanager
+    async def sending(self, sent: list[str]) -> AsyncIterator[None]:
+        """End a block with `Denied` if the user may not publish to one of these subjects.
+
+        The server then sends no reply, and nats-py only keeps its error as `last_error`.
+        """
+        loop, earlier_error = asyncio.get_running_loop(), self.client.last_error
+        denial: Denied | None = None
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal denial, timer
+            if denial := self.denial(sent, earlier_error):
+                timeout.reschedule(loop.time())
+            else:
+                timer = loop.call_later(_DENIAL_POLL_S, look)
+
+        timer = loop.call_later(_DENIAL_POLL_S, look)
+        try:
+            async with asyncio.timeout(None) as timeout:
+                with Cancellation():
+                    yield
+        except TimeoutError:
+            if denial := denial or self.denial(sent, earlier_error):
+                raise denial from None
+            raise
+        finally:
+            timer.cancel()
+
+    def denial(self, sent: list[str], earlier_error: Exception | None) -> Denied | None:
+        """Return the permissions violation for one of these subjects, if there is a new one."""
+        if (error := self.client.last_error) is not earlier_error:
+            for subject in sent:
+                if f'violation for publish to "{subject.lower()}"' in str(error):
+                    return Denied(f"this user may not publish to {subject!r}: add that permission")
+        return None
+
+    def no_reply(self, subject: str, tries: Tries) -> Interrupted:
+        """Note a missed reply. Its cause may be that the user may not subscribe to the inbox."""
+        tries.missed_reply()
+        text = str(self.client.last_error).removeprefix("nats: ")
         cause = f", and the server has reported a {text}" if "permissions violation" in text else ""
-        return Interrupted(f"no reply on {sent[-1]!r}{cause}")
+        return Interrupted(f"no reply on {subject!r}{cause}")
 
     def decode(self, reply: bytes, kind: type[T]) -> T:
         """Decode a JSON reply as `kind`, or raise its error."""

@@ -138,16 +138,14 @@ class Append:
             answers[int(reply.subject.rpartition(".")[2])] = reply
             replies.notify()
 
-        earlier_error = api.client.last_error
-        async with api.inbox(on_reply, ".*") as inbox:
+        async with api.inbox(on_reply, ".*") as inbox, api.sending(self._subjects):
             with Cancellation():
                 for place, (event, headers) in enumerate(batch):
                     await api.publish(event.subject, event.data, f"{inbox}.{place}", headers)
             await replies.until(lambda: len(answers) == len(batch), self._tries.wait_s)
         for place, subject in enumerate(self._subjects):
             if place not in answers:
-                self._tries.missed_reply()
-                raise api.silence(self._subjects[place:], earlier_error)
+                raise api.no_reply(subject, self._tries)
             if has_no_responders(answers[place]):
                 raise NoResponders(f"nothing answers on {subject!r}")
             if answers[place].data:

@@ -17,6 +17,7 @@ from nats.aio.msg import Msg
 from jetray.client.api import (
     Api,
     Cancellation,
+    Denied,
     Interrupted,
     NoResponders,
     Replies,
@@ -148,6 +149,10 @@ class _Batch:
         """How many events after the stored ones may be stored too."""
         return 0 if self._has_ended else max(min(self._sent, self._most) - self.stored, 0)
 
+    @property
+    def _must_stop(self) -> bool:
+        return self._is_over() or self._most < len(self._events) or self._failure is not None
+
     def _reset(self) -> None:
         self._sent = 0
         self._most = len(self._events)  # that can be stored, given the refusals so far
@@ -155,8 +160,6 @@ class _Batch:
         self._has_ended = False  # with an ack that counts the stored events
         self._is_lost = False  # the stream does not know the batch
         self._failure: Exception | None = None
-        self._tries = self._api.tries()
-        self._earlier_error = self._api.client.last_error
 
     async def send(self) -> None:
         """Send the events. A batch that the stream could not even start is started again."""
@@ -164,68 +167,73 @@ class _Batch:
         while True:
             await api.connected(tries)
             try:
-                with Cancellation():
-                    async with api.inbox(self._on_reply, ".>") as inbox:
-                        await self._run(f"{inbox}.{secrets.token_hex(8)}.{ACK_EVERY}.fail")
+                async with api.inbox(self._on_reply, ".>") as inbox:
+                    await self._run(f"{inbox}.{secrets.token_hex(8)}.{ACK_EVERY}.fail")
                 return
             except Interrupted as reason:
-                if isinstance(reason, NoResponders) or not self._ack_every:
-                    subject = self._events[min(self._most, len(self._events) - 1)].subject
-                    api.check_stores((await api.info(tries)).config, [subject])
+                unstored = [event.subject for event in self._events[self.stored : self._most + 1]]
+                api.check_stores(
+                    (await api.info(api.tries())).config, unstored[: self.uncertain + 1]
+                )
                 if self.stored or self.uncertain:
                     raise Unavailable(str(reason)) from None
                 await tries.pause(reason)
                 self._reset()
 
     async def _run(self, prefix: str) -> None:
-        api, events, first = self._api, self._events, self._events[0]
-        self._sent = 1
-        headers = {**first.headers, EXPECTED_STREAM: api.stream}
-        await api.publish(first.subject, first.data, f"{prefix}.1.{_START}.$FI", headers)
+        api, events, earlier_error = self._api, self._events, self._api.client.last_error
         try:
-            while True:
-                await self._wait(prefix, self._has_room)
-                if self._failure or self._has_ended or self._sent == len(events):
-                    break
-                for event in events[self._sent : self._sent + self._ack_every]:
-                    self._sent += 1
-                    reply = f"{prefix}.{self._sent}.{_APPEND}.$FI"
-                    await api.publish(event.subject, event.data, reply, dict(event.headers) or None)
+            await self._start(prefix)
+            while not self._must_stop and self._sent < len(events):
+                with Cancellation():
+                    for event in events[self._sent : self._sent + self._ack_every]:
+                        self._sent += 1
+                        reply, headers = f"{prefix}.{self._sent}.{_APPEND}.$FI", dict(event.headers)
+                        await api.publish(event.subject, event.data, reply, headers or None)
                 await asyncio.sleep(0)  # so that nats-py writes them while the next are prepared
+                await self._wait(prefix, self._has_room, _PING)
         finally:
-            if not self._has_ended and self._most and api.client.is_connected:
-                await api.publish(first.subject, b"", f"{prefix}.{self._sent + 1}.{_END}.$FI")
-        await self._wait(prefix, lambda: self._has_ended or not self._most, is_ending=True)
+            if not self._is_over() and api.client.is_connected:
+                with suppress(Interrupted):
+                    await self._control(prefix, _END)
+        await self._wait(prefix, self._is_over, _END)
         if self.stored < len(events):
-            lost = Interrupted(f"event {self.stored + 1} of a batch did not reach the stream")
-            raise self._failure or self._explain(lost)
+            unstored = [event.subject for event in events[self.stored : self._sent]]
+            gap = "the next event did not reach the stream"
+            lost = "the stream no longer knows the batch, or its last ack was lost"
+            failure = self._failure or api.denial(unstored, earlier_error)
+            raise failure or Interrupted(gap if self._has_ended else lost)
+
+    async def _start(self, prefix: str) -> None:
+        """Send the first event, and wait to be told how often acks come."""
+        api, first = self._api, self._events[0]
+        self._sent, headers = 1, {**first.headers, EXPECTED_STREAM: api.stream}
+        try:
+            async with api.sending([first.subject]):
+                await api.publish(first.subject, first.data, f"{prefix}.1.{_START}.$FI", headers)
+                await self._wait(prefix, self._has_room, _PING)
+        except Denied as denial:
+            self._refused(1, denial)
 
     def _has_room(self) -> bool:
         in_flight = self._sent - self.stored
-        is_over = self._has_ended or self._failure is not None
-        return is_over or in_flight <= (OUTSTANDING_ACKS - 1) * self._ack_every
+        return self._must_stop or in_flight <= (OUTSTANDING_ACKS - 1) * self._ack_every
 
-    async def _wait(self, prefix: str, done: Callable[[], bool], is_ending: bool = False) -> None:
+    def _is_over(self) -> bool:
+        return self._has_ended or self._is_lost or not self._most
+
+    async def _wait(self, prefix: str, done: Callable[[], bool], operation: int) -> None:
         """Wait for replies. If none come, ask again: the stream then repeats an ack, or ends."""
         api, tries = self._api, self._api.tries()
         while not await self._replies.until(done, tries.wait_s):
-            silence = Interrupted("the stream stopped answering in the middle of a batch")
-            if self._is_lost or not self._ack_every:
-                raise self._failure or self._explain(silence)
-            await tries.pause(silence)
+            await tries.pause(api.no_reply(self._events[0].subject, tries))
             await api.connected(tries)
-            step = f"{self._sent + 1}.{_END}" if is_ending else f"{self._sent}.{_PING}"
-            await api.publish(self._events[0].subject, b"", f"{prefix}.{step}.$FI")
+            await self._control(prefix, operation)
 
-    def _explain(self, otherwise: Interrupted) -> Exception:
-        """Return a permissions violation for an event that is not stored, if there is one."""
-        subjects = [event.subject for event in self._events[self.stored : self._sent]]
-        error = self._api.silence(subjects or [self._events[0].subject], self._earlier_error)
-        if isinstance(error, Interrupted):
-            return otherwise
-        if not self._ack_every:
-            self._most = 0
-        return error
+    async def _control(self, prefix: str, operation: int) -> None:
+        """Send a message that is not stored: a ping, or the end."""
+        number = self._sent + (operation == _END)
+        await self._api.publish(self._events[0].subject, b"", f"{prefix}.{number}.{operation}.$FI")
 
     def _on_reply(self, message: Msg) -> None:
         self._replies.notify()
@@ -241,10 +249,10 @@ class _Batch:
         except DecodeError:
             return  # it is from another subscriber to the subject
         if reply.error and reply.error.err_code == errors.FAST_ID_UNKNOWN.err_code:
-            self._is_lost = True
-            if is_event:
-                lost = "the batch was lost, or another stream stores the next event's subject"
-                self._refused(int(number), Interrupted(lost))
+            if is_event:  # which may have gone to another stream
+                self._refused(int(number), None)
+            else:
+                self._is_lost = True
         elif reply.error and reply.error.err_code == errors.OUTCOME_UNKNOWN.err_code:
             self._failure = self._failure or self._api.failure(reply.error)
         elif reply.error and is_event:
@@ -254,7 +262,7 @@ class _Batch:
         elif reply.count is not None and not reply.error:
             self.stored, self.last_sequence, self._has_ended = reply.count, reply.seq, True
 
-    def _refused(self, number: int, failure: Exception) -> None:
+    def _refused(self, number: int, failure: Exception | None) -> None:
         """Note that an event was not stored, and so no later one. The earliest failure counts."""
         if number <= self._most:
             self._most, self._failure = number - 1, failure

@@ -18,7 +18,6 @@ from nats.aio.msg import Msg
 
 from jetray.client.api import (
     Api,
-    Cancellation,
     Interrupted,
     Replies,
     Tries,
@@ -125,8 +124,7 @@ class _Pages:
                 await asyncio.shield(self._creation)  # so that `close` cannot overtake it
             page, is_healthy = await self._pull()
         except Refused:  # as by a WorkQueue stream, at `max_consumers`, or for a permission
-            self._is_refused, self._name, self._creation = True, "", None
-            return []
+            page, is_healthy, self._is_refused = [], False, True
         except Interrupted:
             page, is_healthy = [], False
         if not is_healthy:
@@ -188,13 +186,9 @@ class _Pages:
 
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{api.stream}.{self._name}"
         pull = {"batch": PAGE_MESSAGES, "max_bytes": PAGE_BYTES, "no_wait": True}
-        earlier_error = api.client.last_error
-        with Cancellation():
-            async with api.inbox(on_reply) as inbox:
-                await api.publish(subject, json.encode(pull), inbox)
-                await replies.until(lambda: is_healthy is not None, api.tries().wait_s)
-        if is_healthy is None:
-            self._is_refused = isinstance(api.silence([subject], earlier_error), Refused)
+        async with api.inbox(on_reply) as inbox, api.sending([subject]):
+            await api.publish(subject, json.encode(pull), inbox)
+            await replies.until(lambda: is_healthy is not None, api.tries().wait_s)
         return page, bool(is_healthy)
 
 

@@ -1,23 +1,31 @@
 """The event-sourced order service in examples/ loses and repeats no command."""
 
 import asyncio
+import shutil
 import sys
 
-import pytest
-
 from examples import order_service
-from examples.order_service import Orders, Rejected, add_item, pay
+from examples.order_service import Orders, add_item, pay
+from loadtest.brokers import ROOT
 from tests.support import tools
 
 
-async def test_the_example_runs(jetray_server):
+async def test_the_example_runs_twice(jetray_server, capsys):
     done = await tools.run(sys.executable, order_service.__file__, jetray_server.url)
-    assert done.stdout == "paid: cup, jam, tea for 2030 cents\n"
+    await order_service.main(jetray_server.url)
+    assert done.stdout == capsys.readouterr().out == "paid: cup, jam, tea for 2030 cents\n"
+
+
+async def test_its_own_suite_passes_outside_the_checkout(tmp_path):
+    for name in ("order_service.py", "test_order_service.py"):
+        shutil.copy(ROOT / "examples" / name, tmp_path)
+    done = await tools.run(sys.executable, "-m", "pytest", "-p", "no:locust", cwd=tmp_path)
+    assert "4 passed" in done.stdout
 
 
 async def test_six_writers_on_three_nodes_lose_and_repeat_nothing(jetray_cluster):
     writers = [Orders(await jetray_cluster.connect(node=number % 3)) for number in range(6)]
-    await writers[0].create_stream(replicas=3)
+    await writers[0].set_up(replicas=3)
 
     async def shop(number, orders):
         for _ in range(3):
@@ -28,21 +36,3 @@ async def test_six_writers_on_three_nodes_lose_and_repeat_nothing(jetray_cluster
     order = await writers[1].load("7")
     assert order.items == {f"sku{number}": 3 for number in range(6)}
     assert (order.total_cents, order.version) == (333_333, 1 + 18 * 2 + 1)
-    with pytest.raises(Rejected, match="already paid"):
-        await writers[2].execute("7", add_item("late", 1))
-
-
-async def test_a_command_whose_ack_is_lost_takes_effect_once(jetray_server, monkeypatch):
-    orders, send, acks = Orders(await jetray_server.connect()), Orders._send, []
-
-    async def lose_the_first_ack(*args):
-        acks.append(await send(*args))
-        if len(acks) == 1:
-            raise TimeoutError
-        return acks[-1]
-
-    monkeypatch.setattr(Orders, "_send", lose_the_first_ack)
-    await orders.create_stream()
-    await orders.execute("7", add_item("tea", 450))
-    assert [ack.get("duplicate") for ack in acks] == [None, True]
-    assert (await orders.load("7")).items == {"tea": 1}

@@ -1,21 +1,21 @@
 """`jetray group create` and `jetray group delete`."""
 
 import asyncio
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 import click
 
-from jetray.cli.group.arguments import with_group_session, with_group_target
+from jetray.cli.group.arguments import with_group_target
 from jetray.cli.tables import counted
-from jetray.cli.target import ApiSession, Duration, RequestFailed, RequestRefused, Target
-from jetray.protocol.api import group_api
-from jetray.protocol.api.consumer_api import DEAD_LETTER
+from jetray.cli.target import Duration, RequestFailed, RequestRefused, Target
+from jetray.client.groups import Settings
 from jetray.protocol.api.errors import CONSUMER_EXISTS
 from jetray.terminal import plain
 
 
 @click.command()
-@with_group_session
+@with_group_target
 @click.option("--key", required=True, help="The key: subject, header:NAME or tokens:2,3.")
 @click.option(
     "--filter",
@@ -43,13 +43,13 @@ from jetray.terminal import plain
 @click.option(
     "--state", is_flag=True, help="Keep a value for each key. This cannot be changed later."
 )
-async def create(
-    session: ApiSession,
+def create(
+    target: Target,
     names: str,
     key: str,
     filters: tuple[str, ...],
     dead_letter: str | None,
-    on_dead: str | None,
+    on_dead: Literal["continue", "hold"] | None,
     max_deliver: int,
     ack_wait: float,
     max_leases: int,
@@ -57,20 +57,21 @@ async def create(
 ) -> None:
     """Create a group on a stream."""
     stream, name = names.split(".")
-    settings = {group_api.KEY: key, DEAD_LETTER: dead_letter, group_api.ON_DEAD: on_dead}
-    settings[group_api.STATE] = "true" if state else None
-    config = {
-        "durable_name": name,
-        "ack_policy": "explicit",
-        "ack_wait": round(ack_wait * 1e9),
-        "max_deliver": max_deliver,
-        "max_ack_pending": max_leases,
-        "filter_subjects": filters,
-        "metadata": {setting: value for setting, value in settings.items() if value is not None},
-    }
-    request = {"stream_name": stream, "config": config, "action": "create"}
+    settings = Settings(
+        key=key,
+        filters=filters,
+        state=state,
+        dead_letter=dead_letter,
+        on_dead=on_dead,
+        max_deliver=max_deliver,
+        ack_wait_s=ack_wait,
+        max_leases=max_leases,
+    )
+    with suppress(RequestRefused):  # nats-server does not answer, and would make a plain consumer
+        asyncio.run(target.request(f"$JETRAY.GROUP.INFO.{names}", dict[str, Any]))
+    subject, body = f"$JS.API.CONSUMER.CREATE.{names}", settings.request(stream, name)
     try:
-        info = await session.request(f"$JS.API.CONSUMER.CREATE.{names}", dict[str, Any], request)
+        info = asyncio.run(target.request(subject, dict[str, Any], body))
     except RequestRefused as error:
         if error.message != CONSUMER_EXISTS.text:
             raise

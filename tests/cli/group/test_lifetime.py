@@ -35,3 +35,10 @@ async def test_a_group_whose_outputs_wait_is_deleted_only_by_force(jetray_server
     assert "Outputs waiting: 2." in await rig.cli("outputs")
     assert "2 waiting outputs will be lost" in await rig.cli("delete", "--force", answer="y\n")
     assert "consumer not found" in await rig.cli("outputs", exit_code=1)
+
+
+async def test_create_makes_no_plain_consumer_on_nats_server(nats_server):
+    rig = Rig(nats_server, await nats_server.raw(), [])
+    await rig.client.api("STREAM.CREATE.IN", {"name": "IN"})
+    assert "is that server jetray?" in await rig.cli("create", "--key=subject", exit_code=1)
+    assert (await rig.client.api("STREAM.INFO.IN"))["state"]["consumer_count"] == 0
