@@ -1,9 +1,10 @@
 # Every target does its own set-up. Python 3.11 to 3.14 is needed; Go too, for the parts that run
-# nats-server or the nats CLI.
+# nats-server or the nats CLI, and micromamba for the tests that run an S3 server.
 
 PYTHON ?= python3
 NATS_SERVER_VERSION := v2.15.3
 NATS_CLI_VERSION := v0.5.1
+SEAWEEDFS_VERSION := 4.18
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
@@ -11,6 +12,8 @@ PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 8 --dist worksteal
 TOOLS := .tools/nats-server-$(NATS_SERVER_VERSION) .tools/nats-$(NATS_CLI_VERSION) .tools/modules
 GO_INSTALL := GOBIN="$(CURDIR)/.tools/bin" go install
 HAVE_GO := $(shell command -v go)
+HAVE_MICROMAMBA := $(shell command -v micromamba)
+S3_SERVER := $(if $(HAVE_MICROMAMBA),.tools/seaweedfs-$(SEAWEEDFS_VERSION))
 HAVE_NODE := $(shell command -v npm)
 NODE_PROJECT := tests/interop/js
 NODE_MODULES := $(NODE_PROJECT)/node_modules/.installed
@@ -27,12 +30,12 @@ install: $(INSTALLED) ## Build .venv with jetray and the locked dependencies, an
 	@$(BIN)/python -c 'from jetray.compiled import in_use; raise SystemExit(not in_use())' \
 		|| $(BIN)/python setup.py --quiet build_ext --inplace
 
-tools: $(TOOLS) ## Build the pinned nats-server and nats CLI into .tools/bin
+tools: $(TOOLS) $(S3_SERVER) ## Build the pinned nats-server and nats CLI into .tools/bin; with micromamba, add an S3 server
 
 run: install ## Run three local nodes on ports 4222 to 4224, with jetray.yaml and their data in ./data
 	exec $(BIN)/jetray up --nodes 3 --port 4222 --data data --config jetray.yaml $(ARGS)
 
-test: install $(if $(HAVE_GO),tools) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go or Node
+test: install $(if $(HAVE_GO),tools) $(S3_SERVER) $(if $(HAVE_NODE),$(NODE_MODULES)) ## Run the tests; some skip without Go, Node or micromamba
 	@# pytest exits with 5 if it selects no test, which one of the two passes may do.
 	$(PYTEST) -m 'not interpreted' $(ARGS); compiled=$$?; \
 	JETRAY_COMPILED=0 $(PYTEST) -m interpreted $(ARGS); \
@@ -123,6 +126,12 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py $(STALE_VENV) | $(BIN)/u
 
 .tools/nats-$(NATS_CLI_VERSION):
 	$(GO_INSTALL) github.com/nats-io/natscli/nats@$(NATS_CLI_VERSION)
+	touch $@
+
+.tools/seaweedfs-$(SEAWEEDFS_VERSION):
+	rm -rf .tools/seaweedfs
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools/seaweedfs" \
+		--override-channels --channel conda-forge seaweedfs=$(SEAWEEDFS_VERSION)
 	touch $@
 
 # The Go clients' libraries and NATS's JSON schemas, so that the tests need no network.

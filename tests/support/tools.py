@@ -12,6 +12,7 @@ from loadtest.brokers import ROOT, TOOLS
 
 INTEROP = ROOT / "tests" / "interop"
 OLD_NATS_SERVER = TOOLS.parent / "debian" / "usr" / "sbin" / "nats-server"
+SEAWEEDFS = TOOLS.parent / "seaweedfs" / "bin" / "weed"
 RUN_TIMEOUT_S = 120
 
 
@@ -38,6 +39,12 @@ def old_nats_server():
     """The path of Debian 12's nats-server 2.9.10, which is unpacked and on no PATH."""
     require(OLD_NATS_SERVER.exists(), "Debian's nats-server, which `.ci/old-nats-server` unpacks")
     return OLD_NATS_SERVER
+
+
+def seaweedfs():
+    """The path of SeaweedFS, which has an S3 server."""
+    require(SEAWEEDFS.exists(), "SeaweedFS, which `make tools` installs with micromamba")
+    return SEAWEEDFS
 
 
 @functools.cache

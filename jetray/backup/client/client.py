@@ -5,6 +5,7 @@ Every chunk of a backup is decoded and checked as it arrives.
 
 import time
 from collections.abc import Callable
+from contextlib import aclosing
 from typing import Any
 
 from msgspec import json
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
 
+from jetray.backup.client.keepalive import without_pauses
 from jetray.backup.client.paging import all_names
-from jetray.backup.format import archive
+from jetray.backup.format import archive, limits
 from jetray.backup.format.archive import ArchivedStreamState, ArchiveReader
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.format.group_records import GroupRecords, encode_records
@@ -107,6 +109,7 @@ class BackupClient:
             if (await self.info(stream))["created"] != created:
                 raise ServerRefused(f"{stream} was created again just now")
             config, state = opened["config"], opened["state"]
+            draft.file.expect(state["bytes"])
             kept = await self._receive(
                 subscription,
                 draft,
@@ -128,11 +131,14 @@ class BackupClient:
 
     async def restore(self, wanted: RestoreSource, progress: OnProgress) -> Fields:
         """Send a backup to the server, and return the new stream's info."""
-        to = (await self._begin_restore(wanted))["deliver_subject"]
         size_bytes = min(FILE_CHUNK_BYTES, self._client.max_payload)
-        async for data in wanted.chunks(progress):
-            for start in range(0, len(data), size_bytes):
-                await self._request(to, data[start : start + size_bytes], self._timeout_s)
+        to = ""
+        async with aclosing(without_pauses(wanted.chunks(progress))) as chunks:
+            async for data in chunks:
+                # The server's timeout starts only once there is something to send.
+                to = to or (await self._begin_restore(wanted))["deliver_subject"]
+                for start in range(0, len(data), size_bytes):
+                    await self._request(to, data[start : start + size_bytes], self._timeout_s)
         return await self._request(to, b"", RESTORE_FINISH_TIMEOUT_S)
 
     async def _receive(
@@ -169,6 +175,7 @@ class BackupClient:
                     await draft.file.write(archive.encode_batch(newer))
             if not base:
                 await draft.file.write(chunk.data)
+            await draft.file.drain(limits.KEEPALIVE_S)
             if chunk.reply:
                 await chunk.respond(b"")
             progress(reader.messages, omitted)

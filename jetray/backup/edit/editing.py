@@ -5,7 +5,7 @@ group's values and outputs are not messages, so no selection leaves them out.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from msgspec import Struct
@@ -93,7 +93,11 @@ class EditResult(Struct):
 async def edit(
     source: BackupChain, draft: BackupDraft, wanted: Edit, obfuscate: bool, progress: OnProgress
 ) -> EditResult:
-    """Write the selected messages of `source` into `draft`, edited and perhaps obfuscated."""
+    """Write the selected messages of `source` into `draft`, edited and perhaps obfuscated.
+
+    The archive's head comes first, but counts the messages. So a file that cannot be rewound takes
+    two passes over the source, and `progress` is given half of each.
+    """
     old, config, consumers = source.head.state, source.config, source.head.consumers
     mask = Obfuscator() if obfuscate else None
     if mask is not None:
@@ -116,41 +120,63 @@ async def edit(
     unseen, absent = _unfinished_seqs(consumers), list(wanted.drop_headers)
     room_bytes = len(archive.encode_head(head, now_ns)) * 5 // 4 + _HEAD_ROOM_BYTES
     room_bytes += _KEY_ROOM_BYTES * sum(map(len, parked.values()))
-    await draft.file.write(bytes(room_bytes))
-    async for part in source.parts(progress):
-        if isinstance(part, GroupRecords):
-            records = wanted.without_dropped_headers(part)
-            if mask is not None:
-                records = _masked_records(records, source.head.consumers[part.group], mask)
-            await draft.file.write(encode_records(records))
-            continue
-        batch = wanted.select(part)
-        if absent:
-            joined = b"".join(batch.headers).lower()
-            absent = [name for name in absent if b"\n%b:" % name.lower() not in joined]
-        batch = wanted.with_headers(batch)
-        if mask is not None:
-            batch = _masked(batch, mask)
-        if parked:
-            _find_keys(batch, parked)
-        if batch.seqs:
-            if max(map(len, batch.headers)) > MAX_HEADER_BYTES:
+
+    async def edited_parts(progress: OnProgress) -> AsyncIterator[StoredBatch | GroupRecords]:
+        async for part in source.parts(progress):
+            if isinstance(part, GroupRecords):
+                records, group = (
+                    wanted.without_dropped_headers(part),
+                    source.head.consumers[part.group],
+                )
+                yield records if mask is None else _masked_records(records, group, mask)
+                continue
+            batch = wanted.select(part)
+            if absent:
+                joined = b"".join(batch.headers).lower()
+                absent[:] = [name for name in absent if b"\n%b:" % name.lower() not in joined]
+            if batch.seqs:
+                batch = wanted.with_headers(batch)
+                yield batch if mask is None else _masked(batch, mask)
+
+    def half_progress(size_bytes: int) -> None:
+        progress(size_bytes // 2)
+
+    file = draft.file
+    if file.can_rewind:
+        await file.write(bytes(room_bytes))
+    async for part in edited_parts(progress if file.can_rewind else half_progress):
+        if isinstance(part, StoredBatch):
+            if parked:
+                _find_keys(part, parked)
+            if max(map(len, part.headers)) > MAX_HEADER_BYTES:
                 raise BadBackup(f"a message would have over {MAX_HEADER_BYTES} bytes of headers")
-            unseen.difference_update(batch.seqs)
+            unseen.difference_update(part.seqs)
             if not is_whole:
-                state.last_ts = format_time(batch.times[-1])
-            _count(state, batch, "memory" if config.get("storage") == "memory" else "file")
-            await draft.file.write(archive.encode_batch(batch))
-    await draft.file.write(archive.END_MARK)
+                state.last_ts = format_time(part.times[-1])
+            _count(state, part, "memory" if config.get("storage") == "memory" else "file")
+        if file.can_rewind:
+            await file.write(_encoded(part))
     if wanted != Edit():
         _forget(consumers, unseen)
-    await draft.file.seek(0)
     encoded = archive.encode_head(head, now_ns)
-    await draft.file.write(encoded + padding(room_bytes - len(encoded)))
+    if file.can_rewind:
+        await file.write(archive.END_MARK)
+        await file.rewind()
+        await file.write(encoded + padding(room_bytes - len(encoded)))
+    else:
+        file.expect(max(state.size_bytes, source.size_bytes))
+        await file.write(encoded)
+        async for part in edited_parts(half_progress):
+            await file.write(_encoded(part))
+        await file.write(archive.END_MARK)
     account = "" if obfuscate else source.summary.account
     created = source.summary.created if is_whole else ""
     draft.finish(BackupSummary(config, directory.state_json(state), None, created, account))
     return EditResult(state.messages, absent)
+
+
+def _encoded(part: StoredBatch | GroupRecords) -> bytes:
+    return encode_records(part) if isinstance(part, GroupRecords) else archive.encode_batch(part)
 
 
 def _unfinished_seqs(consumers: dict[str, ArchivedConsumer]) -> set[int]:

@@ -17,6 +17,10 @@ UNCOUNTED_RECORD_BYTES = 1 << 20
 LONG_RUN_MESSAGES = 32  # from which a snapshot takes a stored run whole
 FILE_CHUNK_BYTES = 256 << 10  # read from a file, or sent to a server, at a time
 RESTORE_FINISH_TIMEOUT_S = 3600.0  # nats-server does most of a restore's work at its end
+# For which a client lets slow storage keep a server waiting. nats-server gives up after 5 s.
+KEEPALIVE_S = 1.0
+KEEPALIVE_BYTES = 1024  # that a restore holds back, to send one each `KEEPALIVE_S` of a stall
+CLEANUP_TIMEOUT_S = 5.0  # for each step that tidies an object store as a command ends
 
 CHUNK_BYTES = 128 << 10  # of a snapshot, unless the request says otherwise
 LARGEST_CHUNK_BYTES = 1 << 20

@@ -1,1 +1,1 @@
-"""Backups on disk: directories, increments, and sets of them. Start at `directory.py`."""
+"""Backups in directories and buckets, increments, and sets of them. Start at `directory.py`."""

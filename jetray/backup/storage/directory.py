@@ -3,26 +3,29 @@
 An increment is read only on top of the very backup whose id it names.
 """
 
+import errno
 import hashlib
+import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from itertools import compress
-from pathlib import Path
 from typing import Any, TypeVar
 
-import aiofiles
+from google_crc32c import extend as extend_crc32c
 from google_crc32c import value as crc32c
 from msgspec import DecodeError, Struct, field, json, to_builtins
 
 from jetray.backup.format.archive import ArchivedStreamState, ArchiveHead, ArchiveReader
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.format.group_records import GroupRecords
-from jetray.backup.format.limits import FILE_CHUNK_BYTES, HEAD_BYTES
+from jetray.backup.format.limits import HEAD_BYTES
 from jetray.backup.storage import names
+from jetray.backup.storage.location import Entry, Location
 from jetray.roaring import BitMap64
 from jetray.wire.batch import StoredBatch
 
 _FORMAT = 1
+_READ_FILES = (*names.PENDING_FILES, names.NEW_DATA, *names.ALL_FILES)
 
 T = TypeVar("T")
 OnProgress = Callable[[int], None]
@@ -50,25 +53,35 @@ class BackupSummary(Struct, omit_defaults=True):
     account: str = field(name="account", default="")  # if it was known
     # Of an increment: the ids of the backups that it builds on, as far back as they are known.
     bases: list[str] = field(name="bases", default_factory=list)
+    # Of a backup that was written to an object store, where no lock is certain: the data's CRC-32C.
+    data_checksum: int | None = field(name="data_checksum", default=None)
 
 
 class BackupDirectory(Struct):
     """One directory, which holds a full backup or an increment."""
 
-    path: Path
-    data: Path
+    path: Location
+    data: Location
+    data_entry: Entry | None  # None if the data is missing
     summary: BackupSummary
     id: str
 
     @classmethod
-    async def open(cls, path: Path) -> "BackupDirectory":
-        if (found := _files_of(path)) is None:
+    async def open(cls, path: Location, replaced: bool = False) -> "BackupDirectory":
+        """Open the backup. With `replaced`, open the one whose place a pending one is taking."""
+        entries = await path.entries(names.ALL_FILES if replaced else _READ_FILES)
+        if (found := _files_among(entries)) is None:
             raise BadBackup(f"{path} is not a backup: it has no {names.FULL_FILES[0]}")
-        summary = await read_json(found[0], BackupSummary)
+        summary = await read_json(path / found[0], entries[found[0]], BackupSummary)
         if summary.increment and summary.increment.format != _FORMAT:
             raise BadBackup(f"{path} has format {summary.increment.format}, from a newer jetray")
         identity = json.encode([summary.state, summary.increment], order="sorted")
-        return cls(path, found[1], summary, hashlib.sha256(identity).hexdigest())
+        data, entry = path / found[1], entries.get(found[1])
+        if replaced and entry is None:  # the data moves before the summary
+            data = path / names.REPLACED_DIR / found[1]
+            entry = (await data.parent.entries([found[1]])).get(found[1])
+        digest = hashlib.sha256(identity).hexdigest()
+        return cls(path, data, entry, summary, digest)
 
     @property
     def lineage(self) -> list[str]:
@@ -76,21 +89,28 @@ class BackupDirectory(Struct):
         increment = self.summary.increment
         return [*(self.summary.bases or ([increment.base] if increment else [])), self.id]
 
-    async def base_in(self, path: Path) -> "BackupDirectory":
+    async def base_in(self, path: Location) -> "BackupDirectory":
         """The backup that this increment follows, which a newer one there may have replaced."""
-        for each in (
-            (path, path / names.REPLACED_DIR) if is_backup(path / names.REPLACED_DIR) else (path,)
-        ):
-            base = await BackupDirectory.open(each)
+        places = [(path, False)]
+        if await is_backup(path / names.REPLACED_DIR):
+            places.append((path / names.REPLACED_DIR, False))
+        if len(await path.entries([names.TO_KEEP_FILE, *names.PENDING_FILES])) > 1:
+            places.append((path, True))  # it has yet to move
+        for each, replaced in places:
+            base = await BackupDirectory.open(each, replaced)
             if self.summary.increment and self.summary.increment.base == base.id:
                 return base
         raise BadBackup(f"{self.path} is not an increment of {path}")
 
+    def require_data(self) -> Entry:
+        if self.data_entry is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.data))
+        return self.data_entry
+
     async def chunks(self, progress: OnProgress) -> AsyncIterator[bytes]:
-        async with aiofiles.open(self.data, "rb") as file:
-            while chunk := await file.read(FILE_CHUNK_BYTES):
-                yield chunk
-                progress(len(chunk))
+        async for chunk in self.data.chunks(self.require_data()):
+            yield chunk
+            progress(len(chunk))
 
     async def head(self) -> ArchiveHead:
         reader = ArchiveReader()
@@ -99,7 +119,7 @@ class BackupDirectory(Struct):
         assert reader.head is not None
         last_seq = reader.head.state.last_seq
         if self.summary.state.get("last_seq", last_seq) != last_seq:
-            raise BadBackup(f"{self.data} and the summary beside it are of different backups")
+            raise self._mismatch()
         return reader.head
 
     async def batches(
@@ -112,13 +132,21 @@ class BackupDirectory(Struct):
     async def parts(
         self, progress: OnProgress, reader: ArchiveReader, skipped_groups: tuple[str, ...] = ()
     ) -> AsyncIterator[StoredBatch | GroupRecords]:
+        checksum, expected = 0, self.summary.data_checksum
         try:
             async for chunk in self.chunks(progress):
+                if expected is not None:
+                    checksum = extend_crc32c(checksum, chunk)
                 for part in reader.parts(chunk):
                     yield part
             reader.finish(len(self.kept()), skipped_groups)
         except BadBackup as error:
             raise BadBackup(f"{self.data}: {error}") from None
+        if expected not in (None, checksum):
+            raise self._mismatch()
+
+    def _mismatch(self) -> BadBackup:
+        return BadBackup(f"{self.data} and the summary beside it are of different backups")
 
     def increment_after(self, kept: BitMap64, after_seq: int) -> Increment:
         kept.run_optimize()
@@ -142,7 +170,7 @@ class BackupChain(Struct):
     head: ArchiveHead
 
     @classmethod
-    async def open(cls, paths: Sequence[Path], may_skip_earlier: bool = False) -> "BackupChain":
+    async def open(cls, paths: Sequence[Location], may_skip_earlier: bool = False) -> "BackupChain":
         """Open a full backup and its increments, oldest first, and check that they form a chain.
 
         With `may_skip_earlier`, the paths before the last full backup are not read.
@@ -168,7 +196,7 @@ class BackupChain(Struct):
 
     @property
     def size_bytes(self) -> int:
-        return sum(directory.data.stat().st_size for directory in self.directories)
+        return sum(directory.require_data().size_bytes for directory in self.directories)
 
     async def batches(self, progress: OnProgress) -> AsyncIterator[StoredBatch]:
         """Yield the messages in order. Raises `BadBackup`, perhaps only after the last."""
@@ -211,34 +239,33 @@ def state_json(state: ArchivedStreamState) -> dict[str, Any]:
     return zeros | {key: value for key, value in fields if not key.startswith("jetray_")}
 
 
-def is_backup(path: Path) -> bool:
-    return _files_of(path) is not None
+async def is_backup(path: Location) -> bool:
+    return _files_among(await path.entries(_READ_FILES)) is not None
 
 
-async def read_json(path: Path, kind: type[T]) -> T:
-    if path.stat().st_size > HEAD_BYTES:
+async def read_json(path: Location, entry: Entry, kind: type[T]) -> T:
+    if entry.size_bytes > HEAD_BYTES:
         raise BadBackup(f"{path} has over {HEAD_BYTES} bytes")
+    data = b"".join([chunk async for chunk in path.chunks(entry)])
     try:
-        async with aiofiles.open(path, encoding="utf-8-sig") as file:
-            return json.decode(await file.read(), type=kind)
+        return json.decode(data.decode("utf-8-sig"), type=kind)
     except UnicodeError:
         raise BadBackup(f"{path} is not UTF-8 text") from None
     except (DecodeError, RecursionError) as error:
         raise BadBackup(f"{path}: {error}") from None
 
 
-def _files_of(path: Path) -> tuple[Path, Path] | None:
-    """A backup's summary and data, also while it is taking the place of an older one."""
+def _files_among(entries: dict[str, Entry]) -> tuple[str, str] | None:
+    """The names of a backup's summary and data, also while it takes the place of an older one."""
+    files = {name for name, entry in entries.items() if entry.is_file}
     for summary, data in (names.INCREMENT_FILES, names.FULL_FILES):
-        if (path / (summary + names.PENDING_SUFFIX)).is_file():
-            return path / (summary + names.PENDING_SUFFIX), path / _present(
-                path, names.NEW_DATA, data
-            )
+        if summary + names.PENDING_SUFFIX in files:
+            return summary + names.PENDING_SUFFIX, _present(entries, names.NEW_DATA, data)
     for summary, data in (names.INCREMENT_FILES, names.FULL_FILES):
-        if (path / summary).is_file():
-            return path / summary, path / _present(path, data, names.EARLIER_DATA)
+        if summary in files:
+            return summary, _present(entries, data, names.EARLIER_DATA)
     return None
 
 
-def _present(path: Path, name: str, other: str) -> str:
-    return other if not (path / name).exists() and (path / other).exists() else name
+def _present(entries: dict[str, Entry], name: str, other: str) -> str:
+    return other if name not in entries and other in entries else name

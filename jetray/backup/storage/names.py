@@ -13,4 +13,7 @@ ALL_FILES = (FULL_FILES[0], INCREMENT_FILES[0], FULL_FILES[1], INCREMENT_FILES[1
 LISTING_FILE = "streams.json"  # of a set; no stream's name has a dot
 NEW_DATA = "data.partial"
 PENDING_SUFFIX = ".new"  # ends the name of a summary whose data may still be `NEW_DATA`
+PENDING_FILES = (FULL_FILES[0] + PENDING_SUFFIX, INCREMENT_FILES[0] + PENDING_SUFFIX)
 REPLACED_DIR = "replaced.d"  # a backup that was replaced, and is still needed
+TO_KEEP_FILE = "replaced.json"  # lists the files that are on their way to `REPLACED_DIR`
+LOCK_FILE = "write.lock"  # in a bucket, while a command writes to the directory

@@ -4,16 +4,20 @@ A backup is still needed unless the new one continues the same history of the sa
 also needed if it is full and the new one is not, or if an increment beside it builds on it.
 """
 
+import asyncio
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePath
 
 from msgspec import convert
 
 from jetray.backup.format.archive import ArchivedStreamState
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.storage.directory import BackupDirectory, BackupSummary
+from jetray.backup.storage.location import Location
 from jetray.backup.storage.names import INCREMENT_FILES, LISTING_FILE
 from jetray.protocol.api.api_json import parse_time
+
+_LOOKUPS_IN_FLIGHT = 16
 
 
 def has_started_over(then: ArchivedStreamState, now: ArchivedStreamState) -> bool:
@@ -39,19 +43,29 @@ async def why_still_needed(old: BackupDirectory, new: BackupSummary) -> str:
     return f"{dependent} is an increment of it" if dependent else ""
 
 
-async def increment_of(base: BackupDirectory) -> Path | None:
+async def increment_of(base: BackupDirectory) -> Location | None:
     """An increment of this backup in a directory beside it, or in a set beside its set."""
-    top = path = base.path.resolve()
-    while top != top.parent and (top.parent / LISTING_FILE).exists():
-        top = top.parent
-    neighbours: list[Path] = []
+    top, within = base.path.resolved(), PurePath()
+    neighbours: list[str] = []
     with suppress(PermissionError):
-        neighbours = sorted(top.parent.iterdir())
-    for neighbour in neighbours:
-        other = neighbour / path.relative_to(top)
-        with suppress(BadBackup, OSError):  # most are no backups, and some are other users'
-            if (other / INCREMENT_FILES[0]).is_file():
-                increment = (await BackupDirectory.open(other)).summary.increment
-                if increment and increment.base == base.id:
-                    return other
+        while top.name and await (top.parent / LISTING_FILE).is_file():
+            top, within = top.parent, top.name / within
+    with suppress(PermissionError):
+        neighbours = await top.parent.subdirectories()
+    for start in range(0, len(neighbours), _LOOKUPS_IN_FLIGHT):
+        paths = [
+            top.parent / name / within for name in neighbours[start : start + _LOOKUPS_IN_FLIGHT]
+        ]
+        for path, base_id in zip(paths, await asyncio.gather(*map(_base_id, paths)), strict=True):
+            if base_id == base.id:
+                return path
+    return None
+
+
+async def _base_id(path: Location) -> str | None:
+    """The id of the backup that the increment in a directory builds on, if there is one."""
+    with suppress(BadBackup, OSError):  # most are no backups, and some are other users'
+        if await (path / INCREMENT_FILES[0]).is_file():
+            increment = (await BackupDirectory.open(path)).summary.increment
+            return increment.base if increment else None
     return None

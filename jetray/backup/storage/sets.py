@@ -4,19 +4,16 @@ A set is locked while it is written, and its listing is saved last. Until then a
 stays true, since each backup is replaced whole.
 """
 
-import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct, field, json
 
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.storage.directory import BackupChain, is_backup, read_json
+from jetray.backup.storage.location import Location
 from jetray.backup.storage.names import LISTING_FILE
-from jetray.backup.storage.writing import locked_directory
-from jetray.files import replace_file
 
 _ACCOUNT = "account."  # no stream's name has a dot
 
@@ -41,21 +38,21 @@ class BackupSet(Struct):
     unlisted: list[Path]  # backups from earlier runs, of streams or accounts that the last lacked
 
     @classmethod
-    async def open(cls, root: Path) -> "BackupSet":
+    async def open(cls, root: Location) -> "BackupSet":
         found = await cls._read(root)
         if not found.members and not found.missing:
             raise BadBackup(f"{root} has no directory for any stream")
         return found
 
     @classmethod
-    async def _read(cls, root: Path) -> "BackupSet":
+    async def _read(cls, root: Location) -> "BackupSet":
         """Read a set. With no listing, as when `nats` has made it, each directory is a stream."""
-        if is_backup(root):
+        if await is_backup(root):
             raise BadBackup(f"{root} is the backup of one stream: leave out --all")
-        found = {path.name for path in root.iterdir() if path.is_dir()}
+        found = set(await root.subdirectories())
         listing = SetListing(sorted(found))
-        if (root / LISTING_FILE).exists():
-            listing = await read_json(root / LISTING_FILE, SetListing)
+        if entry := (await root.entries([LISTING_FILE])).get(LISTING_FILE):
+            listing = await read_json(root / LISTING_FILE, entry, SetListing)
         if listing.streams is None:
             raise BadBackup(
                 f"the backup into {root} was not finished: restore its streams one by one"
@@ -65,7 +62,7 @@ class BackupSet(Struct):
             raise BadBackup(f"{root} lacks {min(absent)!r}, which was backed up into it")
         members, missing = list(map(Path, listing.streams)), list(map(Path, listing.missing))
         others = sorted(found - {*listing.streams, *accounts})
-        unlisted = [Path(name) for name in others if _holds_backups(root / name)]
+        unlisted = [Path(name) for name in others if await _holds_backups(root / name)]
         for name in accounts:
             inner = await cls._read(root / name)
             members += [name / each for each in inner.members]
@@ -82,39 +79,46 @@ def account_directory(account: str) -> str:
     return _ACCOUNT + account
 
 
-def is_set(path: Path) -> bool:
-    return not is_backup(path) and (
-        (path / LISTING_FILE).exists() or any(map(is_backup, path.iterdir()))
-    )
+async def is_set(path: Location) -> bool:
+    if await is_backup(path):
+        return False
+    if await path.entries([LISTING_FILE]):
+        return True
+    for name in await path.subdirectories():
+        if await is_backup(path / name):
+            return True
+    return False
 
 
-async def open_member(roots: Sequence[Path], member: Path) -> BackupChain:
+async def open_member(roots: Sequence[Location], member: Path) -> BackupChain:
     """A stream's backup in the last of these sets, with its bases back to a full backup."""
     return await BackupChain.open([root / member for root in roots], may_skip_earlier=True)
 
 
 @asynccontextmanager
-async def writing_set(root: Path, streams: list[str], overwrite: bool) -> AsyncIterator[Finish]:
+async def writing_set(root: Location, streams: list[str], overwrite: bool) -> AsyncIterator[Finish]:
     """Lock a set, and yield a function to which the block gives the listing to save at its end.
 
     An earlier listing stays until then. It remains true, since each backup is replaced whole.
     """
-    if is_backup(root):
+    if await is_backup(root):
         raise BadBackup(f"{root} holds the backup of one stream: write to another directory")
-    with locked_directory(root):
-        if not overwrite and any((root / name).exists() for name in (LISTING_FILE, *streams)):
+    async with root.lock():
+        if not overwrite and await root.entries([LISTING_FILE, *streams]):
             raise BadBackup(f"{root} already holds backups: pass --force to replace them")
-        if not (overwrite and is_set(root)):
+        if not (overwrite and await is_set(root)):
             await _write(root, SetListing(None))
         listings: list[SetListing] = []
         yield listings.append
         await _write(root, listings[-1])
 
 
-def _holds_backups(path: Path) -> bool:
+async def _holds_backups(path: Location) -> bool:
     """Whether a directory is a backup or a set. False for one like `lost+found` that is closed."""
-    return os.access(path, os.X_OK) and (is_backup(path) or (path / LISTING_FILE).exists())
+    with suppress(PermissionError):
+        return await is_backup(path) or await (path / LISTING_FILE).is_file()
+    return False
 
 
-async def _write(root: Path, listing: SetListing) -> None:
-    await asyncio.to_thread(replace_file, root / LISTING_FILE, json.encode(listing) + b"\n")
+async def _write(root: Location, listing: SetListing) -> None:
+    await (root / LISTING_FILE).write(json.encode(listing) + b"\n")

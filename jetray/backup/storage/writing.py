@@ -1,35 +1,27 @@
-"""Writes a backup's directory: whole or not at all, and readable only by its owner.
+"""Writes a backup's directory, whole or not at all.
 
 A backup that is being replaced stays whole until the new one is. The step between the two is one
-rename, which gives the new summary a name that ends in `PENDING_SUFFIX`; readers prefer that name.
+write, of the new summary under a name that ends in `PENDING_SUFFIX`; readers prefer that name. The
+steps after it can each be repeated, and the next writer finishes them if this one does not.
 """
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 
-import aiofiles
-from aiofiles.threadpool.binary import AsyncBufferedIOBase
 from msgspec import json
 
-from jetray import files
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.format.limits import CLEANUP_TIMEOUT_S
 from jetray.backup.storage import names
-from jetray.backup.storage.directory import BackupDirectory, BackupSummary, is_backup
-
-_NEW_SUMMARY = "summary.partial"
-_LEFTOVERS = ("data*.partial", "summary*.partial")  # of a command that was killed
-
-_private = partial(os.open, mode=0o600)
+from jetray.backup.storage.directory import BackupDirectory, BackupSummary, read_json
+from jetray.backup.storage.location import Location, NewFile, StoreFailed
 
 
 class BackupDraft:
     """A backup being written. Write the archive to `file`, and then call `finish`."""
 
-    def __init__(self, file: AsyncBufferedIOBase, old: BackupDirectory | None) -> None:
+    def __init__(self, file: NewFile, old: BackupDirectory | None) -> None:
         self.file = file
         self.summary = BackupSummary({}, {})
         self.old = old  # the backup that it will replace, if there is a readable one
@@ -42,81 +34,74 @@ class BackupDraft:
 
 @asynccontextmanager
 async def writing(
-    path: Path, overwrite: bool, sources: Sequence[Path] = ()
+    path: Location, overwrite: bool, sources: Sequence[Location] = (), is_increment: bool = False
 ) -> AsyncIterator[BackupDraft]:
     """Yield a draft, and commit it to the directory if the block ends without an error."""
-    if path.exists() and any(map(path.samefile, sources)):
+    if any(map(path.is_same, sources)):
         raise BadBackup(f"{path} is being read: write to another directory")
-    if (path / names.LISTING_FILE).exists():
+    if await path.entries([names.LISTING_FILE]):
         raise BadBackup(f"{path} holds a set of backups: write to another directory")
-    with locked_directory(path):
-        if not overwrite and (is_backup(path) or any((path / n).exists() for n in names.ALL_FILES)):
+    summary_name, data_name = names.INCREMENT_FILES if is_increment else names.FULL_FILES
+    async with path.lock():
+        is_taken = bool(await path.entries([*names.PENDING_FILES, *names.ALL_FILES]))
+        if is_taken and not overwrite:
             raise BadBackup(f"{path} already holds a backup: pass --force to replace it")
-        _finish_or_discard(path)
+        await _finish_or_discard(path)
         old = None
         with suppress(BadBackup):
             old = await BackupDirectory.open(path)
+        # An object appears whole, so with nothing to replace it can have its final name at once.
+        if is_staged := is_taken or path.can_rename:
+            summary_name, data_name = summary_name + names.PENDING_SUFFIX, names.NEW_DATA
+        is_committing = False
         try:
-            async with aiofiles.open(path / names.NEW_DATA, "wb", opener=_private) as file:
+            async with (path / data_name).create() as file:
                 draft = BackupDraft(file, old)
                 yield draft
-            async with aiofiles.open(path / _NEW_SUMMARY, "wb", opener=_private) as file:
-                await file.write(json.format(json.encode(draft.summary)) + b"\n")
-            await asyncio.to_thread(_sync, path / names.NEW_DATA)
-            _commit(path, draft)  # not in a thread, where an interrupt would leave it running
-        finally:
-            _finish_or_discard(path)
+            if draft.keeps_old:
+                kept = list(await path.entries(names.ALL_FILES))
+                await (path / names.TO_KEEP_FILE).write(json.encode(kept))
+            draft.summary.data_checksum = file.checksum
+            is_committing = True
+            await (path / summary_name).write(json.format(json.encode(draft.summary)) + b"\n")
+        except BaseException as error:
+            # A summary whose write got no answer may yet appear, and would need its data.
+            if not is_committing or isinstance(error, OSError):
+                with suppress(StoreFailed, TimeoutError):  # the next writer tries again
+                    async with asyncio.timeout(CLEANUP_TIMEOUT_S):
+                        await (_finish_or_discard(path) if is_staged else path.delete([data_name]))
+            raise
+        try:
+            if is_staged:
+                await _finish_or_discard(path)
+        except StoreFailed as error:
+            raise StoreFailed(
+                f"{error}. The new backup is whole, but only jetray can read it until the next"
+                " --force gives its files their final names"
+            ) from None
 
 
-@contextmanager
-def locked_directory(path: Path) -> Iterator[None]:
-    """Create a directory if need be, and lock it. If it is new and stays empty, it is removed."""
-    is_new = not path.exists()
-    files.make_directory(path.absolute())
-    lock = files.lock_directory(path)
-    try:
-        yield
-    finally:
-        if is_new and not any(path.iterdir()):
-            path.rmdir()
-        os.close(lock)
-
-
-def _commit(path: Path, draft: BackupDraft) -> None:
-    kept = path / names.REPLACED_DIR
-    if draft.keeps_old:
-        files.make_directory(kept)
-    _sync(path / _NEW_SUMMARY)
-    files.sync_directory(path)
-    summary_name, _ = names.INCREMENT_FILES if draft.summary.increment else names.FULL_FILES
-    (path / _NEW_SUMMARY).replace(path / (summary_name + names.PENDING_SUFFIX))
-    files.sync_directory(path)
-    if draft.keeps_old:
-        for name in names.ALL_FILES:
-            (kept / name).unlink(missing_ok=True)
-        for name in reversed(names.ALL_FILES):
-            if (path / name).exists():
-                (path / name).replace(kept / name)
-        files.sync_directory(kept)
-
-
-def _finish_or_discard(path: Path) -> None:
+async def _finish_or_discard(path: Location) -> None:
     """Give a committed backup its final names, and delete the files of an uncommitted one."""
+    found = await path.entries([*names.PENDING_FILES, names.NEW_DATA, names.TO_KEEP_FILE])
     for summary_name, data_name in (names.FULL_FILES, names.INCREMENT_FILES):
-        if (pending := path / (summary_name + names.PENDING_SUFFIX)).exists():
-            if (path / names.NEW_DATA).exists():
-                for name in names.ALL_FILES:
-                    (path / name).unlink(missing_ok=True)
-                files.sync_directory(path)
-                (path / names.NEW_DATA).replace(path / data_name)
-                files.sync_directory(path)
-            pending.replace(path / summary_name)
-            files.sync_directory(path)
-    for pattern in _LEFTOVERS:
-        for leftover in path.glob(pattern):
-            leftover.unlink()
+        if (pending := summary_name + names.PENDING_SUFFIX) in found:
+            if entry := found.pop(names.TO_KEEP_FILE, None):
+                await _keep(path, await read_json(path / names.TO_KEEP_FILE, entry, list[str]))
+                await path.delete([names.TO_KEEP_FILE])
+            if names.NEW_DATA in found:
+                await path.delete(names.ALL_FILES)
+                await (path / names.NEW_DATA).move(path / data_name)
+            await (path / pending).move(path / summary_name)
+    if names.TO_KEEP_FILE in found:
+        await path.delete([names.TO_KEEP_FILE])
+    if found or path.can_rename:
+        await path.delete_leftovers()
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        files.sync_now(file.fileno())
+async def _keep(path: Location, wanted: list[str]) -> None:
+    """Move the replaced backup's files to `REPLACED_DIR`. Some may be there already."""
+    kept, to_move = path / names.REPLACED_DIR, await path.entries(names.ALL_FILES)
+    await kept.delete([name for name in names.ALL_FILES if name in to_move or name not in wanted])
+    for name in reversed(to_move):
+        await (path / name).move(kept / name)

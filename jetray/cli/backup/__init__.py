@@ -19,4 +19,7 @@ from jetray.cli.backup import creating, editing, reading, restoring
     ]
 )
 def backup() -> None:
-    """Back streams up, restore them, and look into or edit backups."""
+    """Back streams up, restore them, and look into or edit backups.
+
+    Each DIR is a local directory, or a URL that begins with s3://, gs:// or az://.
+    """

@@ -4,6 +4,7 @@ In a set, a stream that cannot be saved does not stop the others. The command fa
 names it.
 """
 
+from collections.abc import Hashable
 from contextlib import AsyncExitStack
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from jetray.backup.client.client import BackupClient, BadBase, ServerRefused
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.outline import StreamOutline, in_backup_order
 from jetray.backup.storage.directory import BackupDirectory, is_backup
+from jetray.backup.storage.location import Location
 from jetray.backup.storage.names import REPLACED_DIR
 from jetray.backup.storage.replacing import why_still_needed
 from jetray.backup.storage.sets import SetListing, account_directory, is_set, writing_set
@@ -35,7 +37,7 @@ from jetray.protocol.api.errors import STREAM_NOT_FOUND
 @click.option(
     "--since",
     metavar="EARLIER_DIR",
-    type=options.LocalDirectory(exists=True),
+    type=options.Directory(exists=True),
     help="Only what has changed since that backup or increment.",
 )
 @click.option("--consumers/--no-consumers", default=True, help="Include consumers.")
@@ -46,14 +48,14 @@ def create(
     arguments: tuple[str, ...],
     every: bool,
     account: str | None,
-    since: Path | None,
+    since: Location | None,
     consumers: bool,
     force: bool,
 ) -> None:
     """Back a stream up, as of one moment, while it goes on serving."""
     if len(arguments) != (1 if every else 2):
         raise click.UsageError("give a STREAM and a DIR, or --all and a DIR")
-    path = options.LocalDirectory(exists=False).convert(arguments[-1], None, None)
+    path = options.Directory(exists=False).convert(arguments[-1], None, None)
 
     async def work() -> None:
         accounts = ReachableAccounts(target)
@@ -65,7 +67,7 @@ def create(
         if every:
             others = [] if account else _other_accounts(accounts)
             return await saver.save_all(chosen, others, path, since)
-        if since and is_set(since):
+        if since and await is_set(since):
             raise BadBackup(f"{since} is a set of backups: pass --since {since / arguments[0]}")
         async with accounts.connect(chosen) as server:
             base = await BackupDirectory.open(since) if since else None
@@ -93,15 +95,15 @@ class _Saver(Struct):
     accounts: ReachableAccounts
     consumers: bool
     force: bool
-    saved: set[tuple[int, int]] = set()  # the directories, by device and inode
+    saved: set[Hashable] = set()  # the identities of the directories
     failures: list[str] = []
 
     async def save(
-        self, server: BackupClient, stream: str, path: Path, base: BackupDirectory | None
+        self, server: BackupClient, stream: str, path: Location, base: BackupDirectory | None
     ) -> None:
         if not is_valid_name(stream):
             raise BadBackup(f"{stream!r} is not a stream's name")
-        async with writing(path, self.force, [base.path] if base else []) as draft:
+        async with writing(path, self.force, [base.path] if base else [], bool(base)) as draft:
             if base and draft.old and draft.old.id in base.lineage:
                 raise BadBackup(f"{base.path} builds on {path}: write to another directory")
             with progress_bar(f"Backing up {stream}", None) as show:
@@ -118,11 +120,13 @@ class _Saver(Struct):
         if reason:
             warn(f"the earlier backup is kept in {path / REPLACED_DIR}, because {reason}")
 
-    async def save_all(self, first: str, others: list[str], root: Path, since: Path | None) -> None:
+    async def save_all(
+        self, first: str, others: list[str], root: Location, since: Location | None
+    ) -> None:
         """Save the first account's streams in `root`, and each other's in a set within it."""
-        if since and not is_set(since):
+        if since and not await is_set(since):
             raise BadBackup(f"{since} is not a set of backups, as `create --all` makes")
-        if since and root.exists() and root.samefile(since):
+        if since and root.is_same(since):
             raise BadBackup(f"{root} is being read: write to another directory")
         places = {first: Path()} | {name: Path(account_directory(name)) for name in others}
         streams = {}
@@ -145,16 +149,16 @@ class _Saver(Struct):
             raise failure(f"{count} could not be saved; all others were", self.failures)
 
     async def _save_account(
-        self, server: BackupClient, streams: list[str], root: Path, since: Path | None
+        self, server: BackupClient, streams: list[str], root: Location, since: Location | None
     ) -> tuple[list[str], list[str]]:
         """Save an account's streams. Return those that the set now has, and those that it lacks."""
         listed, missing = list[str](), list[str]()
 
-        def failed(stream: str, error: Exception) -> None:
+        async def failed(stream: str, error: Exception) -> None:
             title, path = self.accounts.title(server.account, stream), root / stream
             if isinstance(error, ServerRefused) and error.code == STREAM_NOT_FOUND.err_code:
                 return warn(f"{title} has been deleted meanwhile")
-            has_earlier = _fits(stream) and is_backup(path) and not self._has(path)
+            has_earlier = _fits(root, stream) and await is_backup(path) and not self._has(path)
             (listed if has_earlier else missing).append(stream)
             earlier = "; its earlier backup stays" if has_earlier else ""
             self.failures.append(f"{title}: {describe_error(error)}{earlier}")
@@ -164,14 +168,14 @@ class _Saver(Struct):
             try:
                 outlines.append(StreamOutline.of((await server.info(stream))["config"]))
             except FAILURES as error:
-                failed(stream, error)
+                await failed(stream, error)
         targets, saved = await server.output_targets(), list[str]()
         for stream in in_backup_order(outlines, targets):
             try:
                 await self._save_member(server, stream, root, since)
                 head = await (await BackupDirectory.open(root / stream)).head()
             except FAILURES as error:
-                failed(stream, error)
+                await failed(stream, error)
             else:
                 for target in filter(saved.__contains__, head.targets):
                     self._report_early(server, target, stream, target in targets.get(stream, ()))
@@ -188,38 +192,36 @@ class _Saver(Struct):
             self.failures.append(f"{problem}, since the first came only then. Run this again")
 
     async def _save_member(
-        self, server: BackupClient, stream: str, root: Path, since: Path | None
+        self, server: BackupClient, stream: str, root: Location, since: Location | None
     ) -> None:
         """Save one stream of a set: as an increment if the earlier set allows, or else whole."""
-        if not _fits(stream):
+        if not _fits(root, stream):
             raise BadBackup("its name is not a valid directory name: back it up by itself")
         path = root / stream
         if self._has(path):  # as where file names ignore letter case
             raise BadBackup(f"{path} is also another stream's directory: back it up by itself")
         try:
-            base = await _base(since / stream) if since else None
+            base = await _base(since, stream) if since else None
             await self.save(server, stream, path, base)
         except BadBase as error:
             warn(f"a full backup of {stream} follows, because {error.reason}")
             await self.save(server, stream, path, None)
-        self.saved.add(_identity(path))
+        self.saved.add(path.identity())
 
-    def _has(self, path: Path) -> bool:
-        return path.exists() and _identity(path) in self.saved
+    def _has(self, path: Location) -> bool:
+        return path.identity() in self.saved
 
 
-async def _base(path: Path) -> BackupDirectory:
+async def _base(since: Location, stream: str) -> BackupDirectory:
+    if not since.allows(stream):
+        raise BadBase(f"{since} cannot hold a directory of that name")
     try:
-        return await BackupDirectory.open(path)
+        return await BackupDirectory.open(since / stream)
     except BadBackup as error:
-        raise BadBase(str(error) if path.exists() else f"there is no {path}") from None
+        exists = await since.entries([stream])
+        raise BadBase(str(error) if exists else f"there is no {since / stream}") from None
 
 
-def _fits(stream: str) -> bool:
+def _fits(root: Location, stream: str) -> bool:
     """Whether the name is one that a directory within a set can have."""
-    return is_valid_name(stream) and "\0" not in stream
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
+    return is_valid_name(stream) and root.allows(stream)

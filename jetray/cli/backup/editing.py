@@ -1,14 +1,14 @@
 """`jetray backup edit`: write a filtered or obfuscated copy of a backup, with no server."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
 from jetray.backup.edit import editing
 from jetray.backup.format.compression import BadBackup
-from jetray.backup.storage.names import REPLACED_DIR
+from jetray.backup.storage.location import Location
+from jetray.backup.storage.names import REPLACED_DIR, TO_KEEP_FILE
 from jetray.backup.storage.replacing import increment_of
 from jetray.backup.storage.writing import writing
 from jetray.cli.backup import options
@@ -38,7 +38,7 @@ def _names(
 
 @click.command()
 @options.sources
-@click.argument("destination", metavar="NEW_DIR", type=options.LocalDirectory(exists=False))
+@click.argument("destination", metavar="NEW_DIR", type=options.Directory(exists=False))
 @options.selecting
 @click.option(
     "--set-header", "set_headers", multiple=True, callback=_fields, metavar='"NAME: VALUE"'
@@ -48,8 +48,8 @@ def _names(
 @click.option("--allow-empty", is_flag=True, help="Write it even if no message is selected.")
 @options.force
 def edit(
-    directories: tuple[Path, ...],
-    destination: Path,
+    directories: tuple[Location, ...],
+    destination: Location,
     obfuscate: bool,
     allow_empty: bool,
     force: bool,
@@ -61,7 +61,8 @@ def edit(
     async def work() -> None:
         source = await open_one(directories)
         messages = counted(source.head.state.messages, "message")
-        if (destination / REPLACED_DIR).exists():  # it would be shared along with the result
+        # It would be shared along with the result.
+        if await destination.entries([REPLACED_DIR, TO_KEEP_FILE]):
             raise BadBackup(f"{destination / REPLACED_DIR} is an unedited backup: write elsewhere")
         async with writing(destination, force, [each.path for each in source.directories]) as draft:
             if draft.old and (dependent := await increment_of(draft.old)):

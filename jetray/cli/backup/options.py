@@ -11,35 +11,35 @@ import click
 
 from jetray.backup.edit.editing import Edit
 from jetray.backup.edit.times import parse_user_time
+from jetray.backup.storage.local import LocalPath
+from jetray.backup.storage.location import StoreFailed
+from jetray.backup.storage.urls import parse_url
+from jetray.cli.backup.output import failure, warn
 from jetray.protocol.subjects import is_valid_filter
 
 _REMOTE = re.compile(r"[A-Za-z][\w+.-]*:/|[\w.-]+@[\w.-]+:")  # a URL, or a path for scp
 
 
-class LocalDirectory(click.Path):
-    """A directory on this machine."""
+class Directory(click.Path):
+    """A directory on this machine, or an object store's URL. Only the first is checked to exist."""
 
     def __init__(self, exists: bool) -> None:
-        super().__init__(exists=exists, file_okay=False, path_type=Path)
+        super().__init__(exists=exists, file_okay=False)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         text = os.fspath(value)
         if _REMOTE.match(text):
-            # The URL is not repeated, since it may hold a password.
-            self.fail(
-                "backups are read and written only in local directories, and this is a URL or a"
-                " remote path. Use a local directory, and upload or download it with a tool such"
-                " as `aws s3 sync` or `rclone copy`",
-                param,
-                ctx,
-            )
+            try:
+                return parse_url(text, warn)
+            except StoreFailed as error:
+                raise failure(str(error)) from None
         if text in ("", "-"):
             self.fail(f"a backup is a directory, and {text!r} names none", param, ctx)
-        return super().convert(os.path.expanduser(text), param, ctx)
+        return LocalPath(Path(os.fsdecode(super().convert(os.path.expanduser(text), param, ctx))))
 
 
 sources = click.argument(
-    "directories", nargs=-1, required=True, metavar="DIR [INCREMENT]...", type=LocalDirectory(True)
+    "directories", nargs=-1, required=True, metavar="DIR [INCREMENT]...", type=Directory(True)
 )
 force = click.option("--force", is_flag=True, help="Replace a backup that is there already.")
 

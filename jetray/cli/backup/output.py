@@ -19,11 +19,20 @@ from rich.progress import Progress
 
 from jetray.backup.client.client import ServerRefused
 from jetray.backup.format.compression import BadBackup
+from jetray.backup.storage.location import StoreFailed
 from jetray.protocol.api.errors import ApiError
 from jetray.terminal import plain, unescaped
 
 # What can go wrong with one stream or one backup, and need not stop the others.
-FAILURES = (ApiError, BadBackup, ServerRefused, ValidationError, nats.errors.Error, OSError)
+FAILURES = (
+    ApiError,
+    BadBackup,
+    ServerRefused,
+    StoreFailed,
+    ValidationError,
+    nats.errors.Error,
+    OSError,
+)
 
 
 def run(work: Coroutine[Any, Any, None]) -> None:

@@ -6,7 +6,6 @@ These commands need no server, and change no backup.
 import base64
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import click
@@ -16,6 +15,7 @@ from jetray.backup.format.archive import ArchiveHead
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.outline import StreamOutline
 from jetray.backup.storage.directory import BackupChain, BackupDirectory, state_json
+from jetray.backup.storage.location import Location
 from jetray.backup.storage.sets import BackupSet, is_set, open_member
 from jetray.cli.backup import options
 from jetray.cli.backup.output import FAILURES, describe_error, failure, progress_bar, run, say, warn
@@ -34,12 +34,12 @@ class BackupContents(Struct):
 
 
 @click.command()
-@click.argument("directory", type=options.LocalDirectory(exists=True))
-def inspect(directory: Path) -> None:
+@click.argument("directory", type=options.Directory(exists=True))
+def inspect(directory: Location) -> None:
     """Show a backup's config, state and consumers, as JSON; or those of each in a set."""
 
     async def work() -> None:
-        if not is_set(directory):
+        if not await is_set(directory):
             return print_json(await _inspected(directory))
         found = await BackupSet.open(directory)
         streams = {str(each): await _inspected(directory / each) for each in found.members}
@@ -51,7 +51,7 @@ def inspect(directory: Path) -> None:
 @click.command()
 @options.sources
 @click.option("--all", "every", is_flag=True, help="It must be a set; otherwise it may be.")
-def verify(directories: tuple[Path, ...], every: bool) -> None:
+def verify(directories: tuple[Location, ...], every: bool) -> None:
     """Read all of a backup, or of a set of them, and check it."""
 
     async def verdict(backup: BackupChain) -> str:
@@ -60,7 +60,7 @@ def verify(directories: tuple[Path, ...], every: bool) -> None:
         return f"sound: {', '.join([messages, consumers, *keyed_counts(backup.head)])}"
 
     async def work() -> None:
-        if not (every or is_set(directories[-1])):
+        if not (every or await is_set(directories[-1])):
             return say(await verdict(await BackupChain.open(directories)))
         found = await open_set(directories[-1])
         faults = [f"{each}: it could not be saved" for each in found.missing]
@@ -81,7 +81,7 @@ def verify(directories: tuple[Path, ...], every: bool) -> None:
 @click.command()
 @options.sources
 @options.selecting
-def cat(directories: tuple[Path, ...], **selection: Any) -> None:
+def cat(directories: tuple[Location, ...], **selection: Any) -> None:
     """Print a backup's messages, one JSON object a line."""
     wanted = options.edit_of(selection)
 
@@ -100,14 +100,17 @@ def cat(directories: tuple[Path, ...], **selection: Any) -> None:
     run(work())
 
 
-async def open_one(paths: Sequence[Path], otherwise: str = "") -> BackupChain:
+async def open_one(paths: Sequence[Location], otherwise: str = "") -> BackupChain:
     """Open one stream's backup, and refuse a set. `otherwise` ends the advice in that refusal."""
-    for path in filter(is_set, paths):
-        raise BadBackup(f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}")
+    for path in paths:
+        if await is_set(path):
+            raise BadBackup(
+                f"{path} is a set of backups: name one, as in {path / 'STREAM'}{otherwise}"
+            )
     return await BackupChain.open(paths)
 
 
-async def open_set(root: Path) -> BackupSet:
+async def open_set(root: Location) -> BackupSet:
     """Opens a set, and tells the user of each backup in its directory that it leaves out."""
     found = await BackupSet.open(root)
     for each in found.unlisted:
@@ -137,7 +140,7 @@ def keyed_counts(head: ArchiveHead) -> list[str]:
     return [counted(values, "value"), counted(outputs, "waiting output")] if states else []
 
 
-async def _inspected(path: Path) -> dict[str, Any]:
+async def _inspected(path: Location) -> dict[str, Any]:
     directory = await BackupDirectory.open(path)
     head, summary = await directory.head(), directory.summary
     shown: dict[str, Any] = {

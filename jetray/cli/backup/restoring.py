@@ -5,7 +5,6 @@ Every stream of a set is checked before any is restored.
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
@@ -13,6 +12,7 @@ from jetray.backup.client import preflight
 from jetray.backup.client.client import BackupClient, ServerRefused
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.restore.source import RestoreOptions, RestoreSource
+from jetray.backup.storage.location import Location
 from jetray.backup.storage.sets import open_member
 from jetray.cli.backup import options
 from jetray.cli.backup.accounts import ReachableAccounts, is_owner
@@ -44,7 +44,7 @@ _ADVICE = {
 @with_target
 def restore(
     target: Target,
-    directories: tuple[Path, ...],
+    directories: tuple[Location, ...],
     every: bool,
     account: str | None,
     skip_existing: bool,
@@ -70,7 +70,7 @@ def restore(
 
 
 async def _restore_one(
-    target: Target, paths: Sequence[Path], account: str | None, changes: RestoreOptions
+    target: Target, paths: Sequence[Location], account: str | None, changes: RestoreOptions
 ) -> None:
     backup = await open_one(paths, ", or pass --all")
     contents = await check(backup, changes.skipped_consumers)
@@ -95,7 +95,7 @@ async def _restore_one(
 
 async def _restore_set(
     target: Target,
-    roots: Sequence[Path],
+    roots: Sequence[Location],
     account: str | None,
     changes: RestoreOptions,
     skip_taken: bool,

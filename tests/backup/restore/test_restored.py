@@ -17,6 +17,7 @@ from jetray.backup.format.archive import (
     encode_head,
 )
 from jetray.backup.storage.directory import BackupChain
+from jetray.backup.storage.local import LocalPath
 from tests.backup.client.test_online import ROWS, filled, publish
 from tests.backup.samples import offline, online, write_backup
 from tests.support.waiting import eventually
@@ -273,7 +274,7 @@ async def test_a_place_that_names_no_possible_source_is_ignored(jetray_server, t
     await reaches(js, "T", messages=1)
     await online(jetray_server, "create", "T", path)
     await js.delete_stream("T")
-    state = (await BackupChain.open([path])).head.state
+    state = (await BackupChain.open([LocalPath(path)])).head.state
     (place,) = state.jetray_source_cursors.values()
     state = ArchivedStreamState(jetray_source_cursors={key: place})
     (path / "stream.arc.s2").write_bytes(encode_head(ArchiveHead(state, {}), 1) + END_MARK)

@@ -16,7 +16,8 @@ from tests.backup.storage.test_sets import local
 
 
 @pytest.mark.parametrize(
-    "place", ["s3://bucket/s", "gs://b", "https://me:secret@host/s", "me@host:backups", "-", ""]
+    "place",
+    ["s3://me:secret@bucket/s", "s3:/b", "https://me:secret@host/s", "me@host:backups", "-", ""],
 )
 @pytest.mark.parametrize(
     "command",
@@ -33,11 +34,11 @@ from tests.backup.storage.test_sets import local
         "edit a {}",
     ],
 )
-def test_what_is_no_local_directory_is_refused(tmp_path, monkeypatch, command, place):
+def test_what_is_no_directory_or_bucket_is_refused(tmp_path, monkeypatch, command, place):
     monkeypatch.chdir(tmp_path)
     write_backup(tmp_path / "a", ROWS)
     said = offline(*(word.format(place) for word in command.split()), fails=True)
-    assert ("upload" if ":" in place else "names none") in said and "secret" not in said
+    assert ("s3://" if ":" in place else "names none") in said and "secret" not in said
     assert os.listdir() == ["a"]
 
 
