@@ -7,6 +7,7 @@ from locust import User
 from nats.aio.msg import Msg
 from nats.js.api import PubAck
 
+from jetray.client import Appended, Event
 from jetray.locust.connection import Connection
 from jetray.locust.measurement import Measurement
 from jetray.locust.rows import ROWS
@@ -50,6 +51,27 @@ class NatsClient:
             self.connection.publish_core(subject, data, headers=headers)
             return True
         return False
+
+    def append(
+        self,
+        stream: str,
+        events: Sequence[Event],
+        *,
+        aggregate: str | None = None,
+        expected_version: int | None = None,
+        id: str | None = None,
+        name: str | None = None,
+    ) -> Appended | None:
+        """Store events as one atomic batch. The row is named after the stream.
+
+        The arguments are those of `jetray.client.Stream.append`. A conflict is a failure.
+        """
+        size_bytes = sum(len(each.data) for each in events)
+        with self.measure("append", name or ROWS.name(stream), size_bytes):
+            return self.connection.append(
+                stream, events, aggregate=aggregate, expected_version=expected_version, id=id
+            )
+        return None
 
     def request(
         self,

@@ -12,6 +12,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.api import PubAck
 
+from jetray.client import Appended, Event
 from jetray.locust import hosts
 from jetray.locust.session import Session
 from jetray.login import CannotConnect, Login
@@ -70,9 +71,29 @@ class Connection:
 
         async def publish(client: Client) -> None:
             await client.publish(subject, data, headers=_copy(headers))
+            while client.pending_data_size and client.is_connected:
+                await asyncio.sleep(0)  # or the ping of `flush` would overtake the message
             await client.flush(_NO_LIMIT_S)
 
         self.run(publish)
+
+    def append(
+        self,
+        stream: str,
+        events: Sequence[Event],
+        *,
+        aggregate: str | None = None,
+        expected_version: int | None = None,
+        id: str | None = None,
+    ) -> Appended:
+        """Store events as one atomic batch, as `jetray.client.Stream.append` does."""
+        session = self._open()
+        return session.run(
+            lambda _: session.stream(stream).append(
+                events, aggregate=aggregate, expected_version=expected_version, id=id
+            ),
+            self._timeout_s,
+        )
 
     def request(
         self, subject: str, data: bytes = b"", *, headers: Mapping[str, str] | None = None

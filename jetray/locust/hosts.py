@@ -40,7 +40,10 @@ def hide_logins(environment: Environment, **_: object) -> None:
     """Take the logins out of the run's host, which Locust shows in its web UI and its reports."""
     options: Any = environment.parsed_options
     if options and environment.host and "@" in environment.host:
-        setattr(options, _OPTION, environment.host)
-        options.host = environment.host = without_logins(environment.host)
+        setattr(options, _OPTION, host := environment.host)
+        options.host = environment.host = without_logins(host)
+        for user_class in environment.user_classes:
+            if user_class.host == host:
+                user_class.host = environment.host
     if hidden := getattr(options, _OPTION, None):
         _with_logins[without_logins(hidden)] = hidden

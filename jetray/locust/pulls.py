@@ -20,7 +20,7 @@ _NO_MESSAGES = {("404", "No Messages"), ("408", "Requests Pending")}
 _EXPIRED = "408"
 
 
-class PullRefused(Exception):
+class PullRefused(nats.errors.Error):
     """A consumer answered a pull with an error status."""
 
 

@@ -1,6 +1,7 @@
 """One nats-py connection, from its start until it is lost or closed."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -8,16 +9,17 @@ from typing import Any, TypeVar
 import nats.errors
 from nats.aio.client import Client
 
+from jetray.client import Stream
 from jetray.locust import event_loop
 from jetray.locust.pulls import Pulls
 from jetray.login import Login
 
 T = TypeVar("T")
 
-# A host that loses power closes no socket. These notice that within 20 s.
-_PING_S = 5
+# A host that loses power closes no socket. A ping goes out once per operation timeout.
 _MISSED_PINGS = 3
 _CLOSE_TIMEOUT_S = 2
+_CACHED_STREAMS = 128
 
 _closing: set[asyncio.Task[None]] = set()  # asyncio does not keep a task alive
 
@@ -29,7 +31,6 @@ class _Client(Client):
         super().__init__()
         self._more_options: dict[str, Any] = options | {
             "allow_reconnect": False,
-            "ping_interval": _PING_S,
             "max_outstanding_pings": _MISSED_PINGS,
         }
 
@@ -42,9 +43,16 @@ class Session:
 
     def __init__(self, timeout_s: float, tls_hostname: str | None) -> None:
         self.client = _Client(
-            closed_cb=self._on_closed, connect_timeout=timeout_s, tls_hostname=tls_hostname
+            closed_cb=self._on_closed,
+            connect_timeout=timeout_s,
+            ping_interval=timeout_s,
+            tls_hostname=tls_hostname,
         )
         self.pulls = Pulls(self.client)
+        # It sends a batch again after a quarter of its timeout, which would add to an overload.
+        self.stream = functools.lru_cache(_CACHED_STREAMS)(
+            functools.partial(Stream, self.client, timeout_s=4 * timeout_s)
+        )
         self._is_open = False
         self._failures: dict[asyncio.Task[Any], Exception | None] = {}  # of each running operation
 
@@ -68,12 +76,14 @@ class Session:
             is_done = event_loop.wait(task, timeout_s)
         finally:
             failure = self._failures.pop(task)
+        if failure:  # whatever the task says: Python 3.11's `wait_for` can swallow a cancellation
+            raise failure from (None if not is_done or task.cancelled() else task.exception())
         if not is_done:
             raise TimeoutError(f"no answer in {timeout_s:g} s")
         try:
             return task.result()
         except (asyncio.CancelledError, KeyboardInterrupt):
-            raise failure or nats.errors.ConnectionClosedError from None
+            raise nats.errors.ConnectionClosedError from None
 
     def close(self) -> None:
         """Start to close the connection. It does not block, so gevent's hub may call it."""
@@ -97,5 +107,5 @@ class Session:
 
     def _fail_all(self, error: Exception) -> None:
         for task in self._failures:
-            self._failures[task] = error
-            task.cancel()
+            if task.cancel():
+                self._failures[task] = error

@@ -6,7 +6,8 @@ every worker drain, and then audits them. A local runner is its own master and w
 
 import logging
 import signal
-from contextlib import suppress
+import uuid
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,21 @@ import gevent
 import msgspec
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
+from msgspec.structs import replace
+from nats.aio.client import Client
 
-from loadtest.scenarios import traffic
+from jetray.locust import Connection
+from jetray.login import Login
+from loadtest.scenarios import streams
 from loadtest.scenarios.audit import Audit, Observation
-from loadtest.scenarios.session import Session, call
+from loadtest.scenarios.session import Session
+from loadtest.scenarios.settings import CannotRun, Settings
 
 # Time for the last writes, and then for the drain.
-FINISH_TIMEOUT_S = 2 * traffic.GIVE_UP_S + 10
+FINISH_TIMEOUT_S = 2 * streams.GIVE_UP_S + 10
 COLLECT_S = 1
+# Room for the headers of a message, which count towards the server's limit.
+HEADER_BYTES = 512
 log = logging.getLogger("loadtest")
 
 
@@ -35,7 +43,9 @@ class Coordinator:
         self._is_master = not isinstance(self._runner, WorkerRunner)
         self._is_worker = not isinstance(self._runner, MasterRunner)
         self._audit: Audit | None = None
+        self._run = ""
         self._finished: set[str] = set()
+        self._worker_faults: list[str] = []
         self.session: Session | None = None
 
         environment.events.test_start.add_listener(self._start)
@@ -43,7 +53,9 @@ class Coordinator:
             environment.events.test_stopping.add_listener(self._drain_and_audit)
             self._runner.register_message("observations", self._on_observations)
             self._runner.register_message("finished", self._on_finished)
+            self._runner.register_message("fault", self._on_fault)
         if self._is_worker:
+            environment.events.test_stop.add_listener(self._close_session)
             self._runner.register_message("finish", self._finish, concurrent=True)
             self._runner.greenlet.spawn(self._send_observations_forever)
 
@@ -52,48 +64,59 @@ class Coordinator:
         gevent.get_hub().loop.update_now()
 
     def _interrupt(self) -> None:
-        """Handle SIGINT. A KeyboardInterrupt could end the event loop that the drain needs."""
+        """Handle SIGINT. A KeyboardInterrupt could end a greenlet that the drain needs."""
         if not self._is_master:
             self._finish()
         signal.raise_signal(signal.SIGTERM)
 
-    def _settings(self) -> traffic.Settings:
+    def login(self) -> Login:
         options: Any = self._environment.parsed_options
-        return traffic.Settings(
-            urls=(self._environment.host or options.host).split(","),
-            token=options.token or None,
-            replicas=options.replicas,
-            size_bytes=options.size,
-            batch_size=options.batch,
-        )
+        return replace(Login.from_environment(), token=options.token or None)
 
-    async def _replace_streams(self, *, create: bool) -> None:
-        settings = self._settings()
-        client = await traffic.connect(settings)
-        try:
-            await traffic.delete_streams(client)
-            if create:
-                await traffic.create_streams(client, settings.replicas)
-        finally:
-            await client.close()
+    def _connection(self) -> Connection:
+        return Connection(self._environment.host, self.login(), timeout_s=streams.ATTEMPT_S)
 
     def _start(self, **_: object) -> None:
-        if self._is_master:
-            self._audit = Audit()
-            self._finished.clear()
-            call(self._replace_streams(create=True))
-        if self._is_worker:
-            self.session = Session(self._settings(), self._report_timing)
-            call(self.session.start())
+        try:
+            settings = Settings.from_options(self._environment.parsed_options)
+            if self._is_master:
+                self._create_streams(settings)
+            if self._is_worker:
+                self.session = Session(self._environment, settings, self._connection())
+                self.session.start()
+        except (CannotRun, *streams.OUTAGE) as error:
+            self._close_session()
+            log.error("Cannot run: %s", error)
+            if not self._is_master:
+                self._runner.send_message("fault", f"a Locust worker cannot run: {error}")
+                return
+            self._refuse(str(error))
 
-    def _report_timing(self, kind: str, name: str, seconds: float, error: Exception | None) -> None:
-        self._environment.events.request.fire(
-            request_type=kind,
-            name=name,
-            response_time=seconds * 1000,
-            response_length=0,
-            exception=error,
-        )
+    def _create_streams(self, settings: Settings) -> None:
+        self._run = uuid.uuid4().hex
+        with closing(self._connection()) as connection:
+            most_bytes = connection.run(_max_payload) - HEADER_BYTES
+            if max(map(len, settings.payloads)) > most_bytes:
+                raise CannotRun(f"a payload may have {most_bytes} bytes at most on this server")
+            streams.create(connection, settings, self._run)
+        self._audit = Audit()
+        self._finished.clear()
+        self._worker_faults.clear()
+        self._environment.process_exit_code = None
+
+    def _refuse(self, why: str) -> None:
+        """End the run before any user starts. Locust would ignore an exception from here."""
+        self._audit = None
+        self._runner.stats.log_error("run", "start", why)
+        self._environment.process_exit_code = 1
+        options: Any = self._environment.parsed_options
+        gevent.spawn(self._runner.quit if options.headless else self._runner.stop)
+        raise gevent.GreenletExit
+
+    def _close_session(self, **_: object) -> None:
+        if self.session:
+            self.session.close()
+            self.session = None
 
     def _send_observations_forever(self) -> None:
         while True:
@@ -106,7 +129,7 @@ class Coordinator:
 
     def _finish(self, **_: object) -> None:
         if self.session:
-            call(self.session.finish())
+            self.session.finish()
         self._send_observations()
         self._runner.send_message("finished")
 
@@ -118,6 +141,10 @@ class Coordinator:
     def _on_finished(self, msg: Any, **_: object) -> None:
         self._finished.add(msg.node_id)
 
+    def _on_fault(self, msg: Any, **_: object) -> None:
+        log.error("%s", msg.data)
+        self._worker_faults.append(msg.data)
+
     def _drain_and_audit(self, **_: object) -> None:
         if self._audit is None:
             return
@@ -125,7 +152,7 @@ class Coordinator:
         self._runner.send_message("finish")
         with suppress(TimeoutError), gevent.Timeout(FINISH_TIMEOUT_S, TimeoutError):
             while len(self._finished) < processes:
-                gevent.sleep(traffic.RETRY_PAUSE_S)
+                gevent.sleep(streams.RETRY_PAUSE_S)
         result, self._audit = self._audit.result(), None
         summary = msgspec.json.encode(result)
         log.info("Audit: %s", summary.decode())
@@ -134,6 +161,7 @@ class Coordinator:
             Path(options.audit).write_bytes(summary)
 
         faults = [f"{name}: {count}" for name, count in result.broken_promises().items()]
+        faults += self._worker_faults
         if len(self._finished) < processes:
             faults.append("a Locust worker did not finish")
         if self._runner.stats.total.num_requests == self._runner.stats.total.num_failures:
@@ -143,4 +171,9 @@ class Coordinator:
             self._runner.stats.log_error("audit", "promises", fault)
             self._environment.process_exit_code = 1
         if not faults:
-            call(self._replace_streams(create=False))
+            with closing(self._connection()) as connection:
+                streams.delete(connection, self._run)
+
+
+async def _max_payload(client: Client) -> int:
+    return client.max_payload

@@ -1,140 +1,120 @@
-"""One process's share of a Locust run: its connections, its readers and their observations.
+"""One process's share of a Locust run: its producers, its readers and their observations."""
 
-nats-py needs asyncio and Locust needs gevent, so one event loop runs in a greenlet of its own, and
-users hand it their coroutines.
-"""
-
-import asyncio
-import functools
-import threading
+import logging
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from contextlib import suppress
 
-from nats.aio.client import Client
+import gevent
+from gevent.pool import Group
+from locust.env import Environment
+from locust.log import greenlet_exception_logger
 
-from loadtest.scenarios import traffic
+from jetray.locust import Connection, NatsClient
+from loadtest.scenarios import streams
 from loadtest.scenarios.audit import Observation, Received
-from loadtest.scenarios.traffic import Producer, Reader, Settings
+from loadtest.scenarios.settings import CannotRun, Settings
+from loadtest.scenarios.streams import EVENTS, JOBS, KEYED, WORKERS
+from loadtest.scenarios.traffic import EchoService, Producer, Reader
 
-T = TypeVar("T")
-# Takes a kind, a name, the seconds that it took, and its error if it failed.
-Timing = Callable[[str, str, float, Exception | None], None]
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+log = logging.getLogger("loadtest")
 
 
-def call(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine to its end, even if the user that waits for it is stopped."""
-    return asyncio.run_coroutine_threadsafe(coroutine, _loop()).result()
+class _OutOfTime(Exception):
+    """Unlike `TimeoutError`, it is not retried."""
 
 
 class Session:
-    """Opens the users' connections, times their operations, and drains at the end of the run."""
+    """Reads what the run's users send, and drains at the end of the run."""
 
-    def __init__(self, settings: Settings, timing: Timing) -> None:
+    def __init__(
+        self, environment: Environment, settings: Settings, connection: Connection
+    ) -> None:
         self.settings = settings
-        self._timing = timing
+        self.is_finishing = False
+        self._environment = environment
+        self._connection = connection
         self._name = uuid.uuid4().hex
         self._observations: list[Observation] = []
-        self._clients: list[Client] = []
-        self._readers: list[Reader] = []
-        self._reading: list[asyncio.Task[None]] = []
-        self._in_flight: set[asyncio.Task[Any]] = set()
-        self._finishing: asyncio.Task[None] | None = None
+        self._writes_in_flight = 0
+        self._background = Group()
+        # A process reads its own events, so that their latency uses one clock. Subjects from
+        # `--subjects` do not say which process sent them, so those share a consumer.
+        self._consumers = {
+            EVENTS: WORKERS if settings.patterns else self._name,
+            JOBS: WORKERS,
+            KEYED: WORKERS,
+        }
 
-    async def start(self) -> None:
-        """Start this process's readers. It reads its own events, so latency uses one clock."""
-        client = await self.connect()
-        events = Reader(client, traffic.EVENTS, self._name, self._on_event)
-        jobs = Reader(client, traffic.JOBS, traffic.WORKERS, self._on_job)
-        keyed = Reader(client, traffic.KEYED, traffic.WORKERS, self._on_keyed)
-        await events.create(f"locust.events.{self._name}.*")
-        await jobs.create("locust.jobs.>")
-        await keyed.create("locust.keyed.>")
-        self._readers = [events, jobs, keyed]
-        self._reading += [asyncio.create_task(reader.run()) for reader in self._readers]
-        await traffic.serve_echoes(client)
+    def start(self) -> None:
+        for stream, consumer in self._consumers.items():
+            subjects = "" if consumer == WORKERS else f"locust.events.{self._name}.*"
+            streams.create_consumer(self._connection, stream, consumer, subjects)
+        self._background.spawn(EchoService(self._connection).run)
+        for stream in self._consumers:
+            self.read(self._connection, stream)
 
-    async def connect(self) -> Client:
-        client = await traffic.connect(self.settings)
-        self._clients.append(client)
-        return client
+    def read(self, connection: Connection, stream: str) -> "gevent.Greenlet[[], None]":
+        """Start to read a stream, until the run ends or the returned greenlet is killed."""
+        reader = Reader(connection, stream, self._consumers[stream], self._on_message)
+        greenlet = self._background.spawn(reader.run)
+        greenlet.link_exception(greenlet_exception_logger(log))
+        return greenlet
 
-    def event_producer(self, client: Client, *, batched: bool) -> Producer:
-        batch_size = self.settings.batch_size if batched else None
-        return Producer(client, f"locust.events.{self._name}", self.settings.size_bytes, batch_size)
+    def producer(self, connection: Connection, stream: str, *, batched: bool = False) -> Producer:
+        settings = self.settings
+        prefix = {EVENTS: f"events.{self._name}", JOBS: "jobs", KEYED: "keyed"}[stream]
 
-    def job_producer(self, client: Client) -> Producer:
-        return Producer(client, "locust.jobs", self.settings.size_bytes)
+        def subjects(producer: str, count: int) -> list[str]:
+            if stream == EVENTS and settings.patterns:
+                return settings.subjects(count)
+            return [f"locust.{prefix}.{producer}"] * count
 
-    async def add_worker(self, client: Client) -> None:
-        worker = Reader(client, traffic.JOBS, traffic.WORKERS, self._on_job)
-        self._reading.append(asyncio.create_task(worker.run()))
+        batch_size = settings.batch_size if batched else None
+        return Producer(connection, stream, subjects, settings.payloads, batch_size)
 
-    def keyed_producer(self, client: Client) -> Producer:
-        return Producer(client, "locust.keyed", self.settings.size_bytes)
-
-    async def add_member(self, client: Client) -> None:
-        member = Reader(client, traffic.KEYED, traffic.WORKERS, self._on_keyed)
-        self._reading.append(asyncio.create_task(member.run()))
-
-    async def timed(
-        self, kind: str, name: str, act: Callable[[], Awaitable[Observation | None]]
-    ) -> None:
-        if self._finishing:
-            await asyncio.sleep(traffic.RETRY_PAUSE_S)
+    def send(self, client: NatsClient, kind: str, producer: Producer) -> None:
+        """Have a producer send once, and report that as one request however often it is tried."""
+        if self.is_finishing:
+            time.sleep(streams.RETRY_PAUSE_S)
             return
-        task = asyncio.current_task()
-        assert task is not None
-        self._in_flight.add(task)
-        task.add_done_callback(self._in_flight.discard)
-        start, failure = time.perf_counter(), None
+        self._writes_in_flight += 1
         try:
-            if observation := await act():
-                self._observations.append(observation)
-        except Exception as error:
-            failure = error
-        self._timing(kind, name, time.perf_counter() - start, failure)
+            with client.measure(kind, "acked") as measured:
+                acked, measured.size_bytes = producer.send()
+                self._observations.append(acked)
+        finally:
+            self._writes_in_flight -= 1
 
     def pop_observations(self) -> list[Observation]:
         observations, self._observations = self._observations, []
         return observations
 
-    async def finish(self) -> None:
-        """Sends no more, lets what was sent arrive, and disconnects."""
-        self._finishing = self._finishing or asyncio.create_task(self._finish())
-        await self._finishing
+    def finish(self) -> None:
+        """Send no more, and let what was sent arrive. What has not come in time counts as lost."""
+        self.is_finishing = True
+        while self._writes_in_flight:
+            time.sleep(streams.RETRY_PAUSE_S)
+        limit = gevent.Timeout(streams.GIVE_UP_S, _OutOfTime)
+        with suppress(_OutOfTime, CannotRun, *streams.OUTAGE), limit:
+            for stream, consumer in self._consumers.items():
+                streams.wait_until_acked(self._connection, stream, consumer)
 
-    async def _finish(self) -> None:
-        await asyncio.gather(*self._in_flight)
-        await asyncio.gather(*(reader.drain() for reader in self._readers))
-        for task in self._reading:
-            task.cancel()
-        if self._reading:
-            await asyncio.wait(self._reading)
-        await asyncio.gather(*(client.close() for client in self._clients))
-        for task in self._reading:
-            if not task.cancelled():
-                task.result()
+    def close(self) -> None:
+        self.is_finishing = True
+        self._background.kill()
+        self._connection.close()
 
-    def _on_event(self, observation: Received, age_s: float) -> None:
+    def _on_message(self, stream: str, observation: Received, age_s: float, size: int) -> None:
         self._observations.append(observation)
-        if (observation.number + 1) % observation.batch_size == 0:
-            self._timing(
-                "publish" if observation.batch_size == 1 else "batch", "delivered", age_s, None
-            )
-
-    def _on_job(self, observation: Received, age_s: float) -> None:
-        self._observations.append(observation)
-        self._timing("job", "delivered", age_s, None)
-
-    def _on_keyed(self, observation: Received, age_s: float) -> None:
-        self._observations.append(observation)
-        self._timing("keyed", "delivered", age_s, None)
+        if (observation.number + 1) % observation.batch_size:
+            return
+        event_kind = "publish" if observation.batch_size == 1 else "batch"
+        self._environment.events.request.fire(
+            request_type={EVENTS: event_kind, JOBS: "job", KEYED: "keyed"}[stream],
+            name="delivered",
+            response_time=age_s * 1000,
+            response_length=size if observation.batch_size == 1 else 0,
+            exception=None,
+            context={},
+        )

@@ -1,242 +1,154 @@
-"""What Locust's users do, on stock nats-py connections.
+"""The messages that Locust's users send and receive.
 
 Writes are retried through leader changes and restarts, as a careful application would, so an
-outage shows as latency. Every stored message says who sent it and when.
+outage shows as latency. A header of every stored message says who sent it and when.
 """
 
-import asyncio
-import json
-import logging
-import struct
+import random
 import time
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
 
-import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from jetray.client import Event
+from jetray.locust import Connection
+from loadtest.scenarios import streams
 from loadtest.scenarios.audit import Acked, Received
+from loadtest.scenarios.streams import ECHO, EVENTS, JOBS, KEYED, WORKERS
 
-EVENTS = "LOCUST_EVENTS"
-JOBS = "LOCUST_JOBS"
-KEYED = "LOCUST_KEYED"
-WORKERS = "workers"
-ECHO = "locust.echo"
-
-ATTEMPT_S = 2
-RETRY_PAUSE_S = 0.05
-GIVE_UP_S = 60
-ACK_WAIT_S = 5
-# A consumer whose process has died is removed after this long.
-INACTIVE_S = 3600
-EVENTS_PER_FETCH = 256
-KEYS_PER_FETCH = 8
+# Its value is the producer, the message's number, its batch's size, and the time of sending.
+STAMP = "Loadtest-Stamp"
+PER_FETCH = {EVENTS: 256, JOBS: 1, KEYED: 8}
 # A group's member refuses one message in so many at first, which tempts the next to overtake it.
 REFUSE_EVERY = 5
 REFUSED_S = 0.1
-STREAM_NOT_FOUND = 10059
-# nats-server's answer to a batch that is sent again after it was stored.
-BATCH_HAS_DUPLICATE = 10201
-
-# Producer, number, batch size, and the time of sending.
-STAMP = struct.Struct("!16sQId")
-T = TypeVar("T")
-log = logging.getLogger(__name__)
-
-
-class RefusedError(nats.errors.Error):
-    """JetStream answered with an error."""
-
-    def __init__(self, error: dict[str, Any]) -> None:
-        super().__init__(error.get("description"))
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The command-line options of a run."""
-
-    urls: list[str]
-    token: str | None
-    replicas: int
-    size_bytes: int
-    batch_size: int
-
-
-async def connect(settings: Settings) -> Client:
-    async def note(error: Exception) -> None:
-        log.debug("connection: %r", error)
-
-    client = Client()
-    async with asyncio.timeout(GIVE_UP_S):
-        await client.connect(
-            settings.urls,
-            token=settings.token,
-            error_cb=note,
-            max_reconnect_attempts=-1,
-            reconnect_time_wait=1,
-            # A host that loses power closes no socket.
-            ping_interval=2,
-            max_outstanding_pings=3,
-        )
-    return client
-
-
-async def retry(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Repeat `attempt` until it succeeds, for `GIVE_UP_S` at most."""
-    deadline = time.monotonic() + GIVE_UP_S
-    while True:
-        try:
-            return await attempt()
-        except (nats.errors.Error, TimeoutError):
-            if time.monotonic() > deadline:
-                raise
-            await asyncio.sleep(RETRY_PAUSE_S)
-
-
-def _decode(reply: Msg, tolerated: int = 0) -> dict[str, Any]:
-    answer: dict[str, Any] = json.loads(reply.data)
-    if "error" in answer and answer["error"].get("err_code") != tolerated:
-        raise RefusedError(answer["error"])
-    return answer
-
-
-async def api(client: Client, subject: str, body: object = None, tolerated: int = 0) -> Any:
-    async def attempt() -> dict[str, Any]:
-        data = b"" if body is None else json.dumps(body).encode()
-        return _decode(await client.request(f"$JS.API.{subject}", data, ATTEMPT_S), tolerated)
-
-    return await retry(attempt)
-
-
-async def delete_streams(client: Client) -> None:
-    for name in EVENTS, JOBS, KEYED:
-        await api(client, f"STREAM.DELETE.{name}", tolerated=STREAM_NOT_FOUND)
-
-
-async def create_streams(client: Client, replicas: int) -> None:
-    streams: dict[str, dict[str, object]] = {
-        EVENTS: {"subjects": ["locust.events.>"], "allow_atomic": True},
-        JOBS: {"subjects": ["locust.jobs.>"], "retention": "workqueue"},
-        KEYED: {"subjects": ["locust.keyed.>"], "retention": "workqueue"},
-    }
-    for name, config in streams.items():
-        common = {"name": name, "storage": "file", "num_replicas": replicas}
-        await api(client, f"STREAM.CREATE.{name}", common | config)
 
 
 class Producer:
-    """Sends numbered messages, one or one batch at a time."""
+    """Sends numbered messages to a stream, one or one batch at a time.
+
+    `subjects` takes the producer's id and a number of messages, and returns a subject for each.
+    """
 
     def __init__(
-        self, client: Client, prefix: str, size_bytes: int, batch_size: int | None = None
+        self,
+        connection: Connection,
+        stream: str,
+        subjects: Callable[[str, int], list[str]],
+        payloads: list[bytes],
+        batch_size: int | None = None,
     ) -> None:
-        self._client = client
-        self._id = uuid.uuid4()
-        self._subject = f"{prefix}.{self._id.hex}"
-        self._size_bytes = size_bytes
+        self._connection = connection
+        self._stream = stream
+        self._subjects = subjects
+        self._payloads = payloads
         self._batch_size = batch_size
+        self._id = uuid.uuid4().hex
         self._count = 0
+        self._first_payload = random.randrange(len(payloads))
 
-    async def send(self) -> Acked:
-        """Publish the next message or batch. After a failure, the next call sends it again."""
+    def send(self) -> tuple[Acked, int]:
+        """Publish the next message or batch, and return the ack and the bytes of its payloads.
+
+        After a failure, the next call sends the same numbers again.
+        """
         size, now = self._batch_size or 1, time.time()
-        messages = [
-            (
-                STAMP.pack(self._id.bytes, number, size, now).ljust(self._size_bytes),
-                {"Nats-Msg-Id": f"{self._id.hex}-{number}"},
+        events = [
+            Event(
+                subject,
+                self._payloads[(self._first_payload + number) % len(self._payloads)],
+                {STAMP: f"{self._id} {number} {size} {now}"},
             )
-            for number in range(self._count, self._count + size)
+            for number, subject in enumerate(self._subjects(self._id, size), self._count)
         ]
-        await retry(lambda: self._attempt(messages))
+        streams.retry(lambda: self._attempt(events))
         self._count += size
-        return Acked(self._id.hex, self._count)
+        return Acked(self._id, self._count), sum(len(each.data) for each in events)
 
-    async def _attempt(self, messages: list[tuple[bytes, dict[str, str]]]) -> None:
+    def _attempt(self, events: list[Event]) -> None:
+        id = f"{self._id}-{self._count}"
         if self._batch_size:
-            batch = uuid.uuid4().hex
-            for position, (_, headers) in enumerate(messages, 1):
-                headers |= {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(position)}
-            messages[-1][1]["Nats-Batch-Commit"] = "1"
-        for data, headers in messages[:-1]:
-            await self._client.publish(self._subject, data, headers=headers)
-        data, headers = messages[-1]
-        reply = await self._client.request(self._subject, data, ATTEMPT_S, headers=headers)
-        _decode(reply, BATCH_HAS_DUPLICATE)
+            self._connection.append(self._stream, events, id=id)
+            return
+        [event] = events
+        # With the stream named, no mapping or change of subjects can take it to another one.
+        headers = {**event.headers, "Nats-Msg-Id": id, "Nats-Expected-Stream": self._stream}
+        self._connection.publish(event.subject, event.data, headers=headers)
 
 
 class Reader:
-    """Pulls from a durable consumer, and passes each message and its age to `on_message`."""
+    """Pulls from a durable consumer, and passes on each message's observation, age and size."""
 
     def __init__(
-        self, client: Client, stream: str, name: str, on_message: Callable[[Received, float], None]
+        self,
+        connection: Connection,
+        stream: str,
+        consumer: str,
+        on_message: Callable[[str, Received, float, int], None],
     ) -> None:
-        self._client = client
+        self._connection = connection
         self._stream = stream
-        self._name = name
+        self._consumer = consumer
         self._on_message = on_message
 
-    async def create(self, subjects: str) -> None:
-        config = {
-            "durable_name": self._name,
-            "filter_subject": subjects,
-            "ack_policy": "explicit",
-            "ack_wait": ACK_WAIT_S * 10**9,
-            "inactive_threshold": INACTIVE_S * 10**9,
-            "max_ack_pending": -1,
-            "max_waiting": 100_000,
-            "metadata": {"jetray.group.key": "subject"} if self._stream == KEYED else {},
-        }
-        request = {"stream_name": self._stream, "config": config}
-        await api(self._client, f"CONSUMER.CREATE.{self._stream}.{self._name}", request)
-
-    async def run(self) -> None:
-        batch = {JOBS: 1, KEYED: KEYS_PER_FETCH, EVENTS: EVENTS_PER_FETCH}[self._stream]
-        pulls = await self._client.jetstream().pull_subscribe_bind(self._name, self._stream)
+    def run(self) -> None:
+        connection, names = self._connection, (self._stream, self._consumer)
         while True:
             try:
-                for message in await pulls.fetch(batch, ATTEMPT_S):
-                    await self._handle(message)
-            except (nats.errors.Error, TimeoutError):
-                # Whatever was not acked comes again.
-                await asyncio.sleep(RETRY_PAUSE_S)
+                ready = connection.fetch(*names, PER_FETCH[self._stream])
+                self._handle(ready or connection.wait_for_message(*names, streams.ATTEMPT_S))
+            except streams.OUTAGE:
+                time.sleep(streams.RETRY_PAUSE_S)  # whatever was not acked comes again
 
-    async def _handle(self, message: Msg) -> None:
-        producer, number, size, sent = STAMP.unpack_from(message.data)
-        observations, keyed = message.metadata, self._stream == KEYED
-        delivery = observations.sequence.consumer if keyed else 0
-        observation = Received(producer.hex(), number, size, observations.sequence.stream, delivery)
-        self._on_message(observation, time.time() - sent)
-        if keyed and observations.num_delivered == 1 and number % REFUSE_EVERY == 0:
-            await message.nak(REFUSED_S)
-        elif self._stream == JOBS:
-            await message.ack_sync(ATTEMPT_S)
-        else:
-            await message.ack()
+    def _handle(self, messages: list[Msg]) -> None:
+        done, refused = list[Msg](), list[Msg]()
+        for message in messages:
+            (done if self._observe(message) else refused).append(message)
+        self._connection.nak(refused, REFUSED_S)
+        self._connection.ack(done)
 
-    async def drain(self) -> None:
-        """Waits until everything is acked. What has not come by the limit will count as lost."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(GIVE_UP_S):
-                while True:
-                    info = await api(self._client, f"CONSUMER.INFO.{self._stream}.{self._name}")
-                    if not info["num_pending"] and not info["num_ack_pending"]:
-                        return
-                    await asyncio.sleep(RETRY_PAUSE_S)
+    def _observe(self, message: Msg) -> bool:
+        """Pass a message on, unless another program sent it. Returns whether to ack it."""
+        if not (stamp := (message.headers or {}).get(STAMP)):
+            return True
+        producer, number, size, sent = stamp.split()
+        metadata, is_keyed = message.metadata, self._stream == KEYED
+        delivery = metadata.sequence.consumer if is_keyed else 0
+        observation = Received(producer, int(number), int(size), metadata.sequence.stream, delivery)
+        self._on_message(self._stream, observation, time.time() - float(sent), len(message.data))
+        return not (is_keyed and metadata.num_delivered == 1 and int(number) % REFUSE_EVERY == 0)
 
 
-async def serve_echoes(client: Client) -> None:
-    async def echo(request: Msg) -> None:
-        await request.respond(request.data)
+class EchoService:
+    """Answers `request_echo`, as one member of a queue group."""
 
-    await client.subscribe(ECHO, queue=WORKERS, cb=echo)
-    await retry(client.flush)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._client = streams.retry(lambda: connection.run(self._subscribe))
+
+    def run(self) -> None:
+        """Subscribe again after each outage."""
+        while True:
+            time.sleep(streams.RETRY_PAUSE_S)
+            if not self._client.is_connected:
+                with suppress(*streams.OUTAGE):
+                    self._client = self._connection.run(self._subscribe)
+
+    async def _subscribe(self, client: Client) -> Client:
+        async def echo(request: Msg) -> None:
+            await client.publish(request.reply, request.data, headers=request.headers)
+
+        await client.subscribe(ECHO, queue=WORKERS, cb=echo)
+        await client.flush()
+        await client.flush()  # the first one's ping overtakes the subscription
+        return client
 
 
-async def request_echo(client: Client, size_bytes: int) -> None:
-    question = uuid.uuid4().bytes.ljust(size_bytes)
-    if (await client.request(ECHO, question, ATTEMPT_S)).data != question:
+def request_echo(connection: Connection, payload: bytes) -> None:
+    headers = {STAMP: uuid.uuid4().hex}
+    reply = connection.request(ECHO, payload, headers=headers)
+    if (reply.data, reply.headers) != (payload, headers):
         raise ValueError("the reply belongs to another request")

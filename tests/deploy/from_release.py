@@ -2,10 +2,10 @@
 
 import asyncio
 
-from loadtest.scenarios import traffic
 from tests.deploy import checkout
 from tests.deploy.deployment import Deployment, runs_ray
 from tests.deploy.steps import STEP_TIMEOUT_S, until
+from tests.support import retrying
 
 MESSAGES, ACKED = 500, 200
 
@@ -13,7 +13,7 @@ MESSAGES, ACKED = 500, 200
 async def connect(deployment):
     environment = await deployment.environment()
     urls, token = environment["NATS_URL"].split(","), environment["NATS_TOKEN"]
-    client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))
+    client = await retrying.connect(urls, token)
     return client, client.jetstream(timeout=STEP_TIMEOUT_S), token
 
 

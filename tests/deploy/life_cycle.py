@@ -7,10 +7,10 @@ import asyncio
 import shutil
 import time
 
-from loadtest.scenarios import traffic
 from tests.deploy import checkout
 from tests.deploy.deployment import add_to_profile, remove_from_profile, runs_ray
 from tests.deploy.steps import admits, takes_clients, until
+from tests.support import retrying
 
 UPGRADE = "jetray upgrade cluster.yaml"
 NO_WHEELS = "export PIP_FIND_LINKS=/nonexistent"
@@ -218,7 +218,7 @@ async def _move_to_a_new_head(scenario, before):
     }
     assert all(after[name]["life"] > before[name]["life"] for name in before)
     assert (await js.get_msg("CACHE", 1)).data == b"only in one node's memory"
-    await traffic.api(scenario.client, "STREAM.DELETE.CACHE")
+    await retrying.api(scenario.client, "STREAM.DELETE.CACHE")
 
 
 async def reinstall_the_head(scenario):

@@ -3,8 +3,8 @@
 import asyncio
 import json
 
-from loadtest.scenarios import traffic
 from tests.deploy.steps import until
+from tests.support import retrying
 
 SECRET = "a-planted-database-password"
 HANDLER = """
@@ -32,8 +32,8 @@ async def deploy_a_pool(scenario):
     deployment, head = scenario.deployment, scenario.deployment.head
     config = {"durable_name": "G", "ack_policy": "explicit"}
     config["metadata"] = {"jetray.group.key": "subject"}
-    await traffic.api(scenario.client, "STREAM.CREATE.JOBS", {"name": "JOBS"})
-    await traffic.api(
+    await retrying.api(scenario.client, "STREAM.CREATE.JOBS", {"name": "JOBS"})
+    await retrying.api(
         scenario.client, "CONSUMER.CREATE.JOBS.G", {"stream_name": "JOBS", "config": config}
     )
 
@@ -87,4 +87,4 @@ async def deploy_a_pool(scenario):
 
     await deployment.jetray("worker", "stop", "jobs")
     await until(lambda: workers() == 0)
-    await traffic.api(scenario.client, "STREAM.DELETE.JOBS")
+    await retrying.api(scenario.client, "STREAM.DELETE.JOBS")

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
-from loadtest.scenarios import traffic
+from loadtest.scenarios.streams import EVENTS
 from tests.deploy import life_cycle, pools
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.steps import CLIENT_PORT, STEP_TIMEOUT_S, admits, until
 from tests.deploy.wiretap import Wiretap
+from tests.support import retrying
 from tests.support.modes import is_open_to_others
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]
@@ -73,7 +74,7 @@ class Scenario:
         await self.deployment.up()
         environment = await self.deployment.environment()
         urls, token = environment["NATS_URL"], environment["NATS_TOKEN"]
-        self.client = await traffic.connect(traffic.Settings(urls.split(","), token, 3, 128, 10))
+        self.client = await retrying.connect(urls.split(","), token)
 
         audit = self.directory / "audit.json"
         # A request that is in flight when its host loses power fails, and breaks no promise.
@@ -147,7 +148,7 @@ class Scenario:
             assert not nodes[address]["logins_behind"]
 
     async def events(self):
-        return await traffic.api(self.client, f"STREAM.INFO.{traffic.EVENTS}")
+        return await retrying.api(self.client, f"STREAM.INFO.{EVENTS}")
 
     async def wait_for_traffic(self):
         async def stored():
@@ -184,11 +185,11 @@ class Scenario:
             return "error" not in json.loads(reply.data)
 
         await until(placed)
-        await traffic.api(self.client, "STREAM.DELETE.WIDE")
+        await retrying.api(self.client, "STREAM.DELETE.WIDE")
 
         self.log(f"move the stream from {before[0]} onto {spare}")
-        evacuate = f"STREAM.PEER.EVACUATE.{traffic.EVENTS}"
-        await traffic.api(self.client, evacuate, {"peer": before[0]})
+        evacuate = f"STREAM.PEER.EVACUATE.{EVENTS}"
+        await retrying.api(self.client, evacuate, {"peer": before[0]})
 
         async def moved():
             return set(await self.stable_peers()) == {spare, *before[1:]}
@@ -244,7 +245,7 @@ class Scenario:
         self.log("send a burst that takes a worker on every host, the spare one too")
         hosts, head = self.deployment.workers.values(), self.deployment.head
         [spare] = [host for host in hosts if not runs_ray(host)]
-        await traffic.api(
+        await retrying.api(
             self.client, "STREAM.CREATE.BURST", {"name": "BURST", "subjects": ["burst.*"]}
         )
         config = {
@@ -252,7 +253,7 @@ class Scenario:
             "ack_policy": "explicit",
             "metadata": {"jetray.group.key": "subject"},
         }
-        await traffic.api(
+        await retrying.api(
             self.client, "CONSUMER.CREATE.BURST.G", {"stream_name": "BURST", "config": config}
         )
         (head.home / "pool").mkdir()
@@ -267,12 +268,12 @@ class Scenario:
         await until(lambda: all((host.home / "handled").exists() for host in hosts))
 
         self.log(f"end the burst, and wait until {spare.address} is released")
-        await traffic.api(self.client, "STREAM.PURGE.BURST")
+        await retrying.api(self.client, "STREAM.PURGE.BURST")
         await until(lambda: not runs_ray(spare))
         assert pool.poll() is None, "the pool has ended"
         await asyncio.to_thread(head.run, "kill $(cat pool.pid)")
         assert await asyncio.to_thread(pool.wait) == 0
-        await traffic.api(self.client, "STREAM.DELETE.BURST")
+        await retrying.api(self.client, "STREAM.DELETE.BURST")
 
     async def deploy_a_pool(self):
         await pools.deploy_a_pool(self)
@@ -313,7 +314,7 @@ class Scenario:
         self.log("ray up after jetray down")
         await self.deployment.up()
         urls = (await self.deployment.environment())["NATS_URL"].split(",")
-        self.client = await traffic.connect(traffic.Settings(urls, token, 3, 128, 10))
-        assert (await traffic.api(self.client, "STREAM.INFO.KEPT"))["state"]["messages"] == 1
+        self.client = await retrying.connect(urls, token)
+        assert (await retrying.api(self.client, "STREAM.INFO.KEPT"))["state"]["messages"] == 1
         await self.check_logins()
         await self.client.close()
