@@ -26,6 +26,8 @@ COMMANDS = {
     "recover": "cluster.recover:recover",
     "restart": "cluster.restart:restart",
     "backup": "backup:backup",
+    "export": "export_import:export",
+    "import": "export_import:import_",
     "group": "group:group",
     "worker": "worker:worker",
 }

@@ -1,0 +1,114 @@
+"""Decides from a file's column names whether its rows are messages, or are to become JSON.
+
+No column is ever dropped, except an export's sequence and time. Names match in any letter case.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec import Struct
+
+from jetray.client.events import token
+from jetray.data.files.file_rows import BadFile, ReadOptions
+
+# The part of a message that each column holds. `backup cat` prints `seq` and `payload`.
+_PARTS = {
+    "sequence": "sequence",
+    "seq": "sequence",
+    "time": "time",
+    "subject": "subject",
+    "subject_base64": "subject",
+    "headers": "headers",
+    "headers_base64": "headers",
+    "data": "data",
+    "data_base64": "data",
+    "payload": "data",
+    "payload_base64": "data",
+    "__index_level_0__": "index",  # which pandas adds to a filtered table
+}
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+_NAMES_SHOWN = 12
+
+_token = lru_cache(4096)(token)
+
+
+class Layout(Struct, frozen=True):
+    """Which columns make each part of a message, by their positions."""
+
+    names: Sequence[str]
+    subject_form: bytes  # with a %b for each of `subject_columns`
+    subject_columns: Sequence[int]
+    subject: int | None  # the column whose text goes into a subject as it is
+    headers: int | None
+    data: int | None  # None if the payload is the whole row, as JSON
+    base64_columns: set[int]
+
+    def subject_of(self, values: Sequence[bytes]) -> bytes:
+        """Fill in the values of `subject_columns`. Raises `ValueError` if one is empty."""
+        parts = []
+        for column, value in zip(self.subject_columns, values, strict=True):
+            if not value:
+                raise ValueError(f"its {self.names[column]} is empty, and the subject needs it")
+            parts.append(value if column == self.subject else _token(value.decode()).encode())
+        return self.subject_form % tuple(parts)
+
+
+def find_layout(names: Sequence[str], options: ReadOptions, place: int) -> Layout:
+    """Return the layout of rows with these columns. Raises `BadFile`, at `place`."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise BadFile(place, f"{count} columns are named {name!r}: rename all but one")
+    parts: dict[str, int] = {}
+    others = []
+    has_sequence = any(_PARTS.get(_folded(name)) == "sequence" for name in names)
+    for column, name in enumerate(names):
+        part = _PARTS.get(_folded(name))
+        if part is None or part in parts or (part == "time" and not has_sequence):
+            others.append(name)
+        else:
+            parts[part] = column
+    is_message = "data" in parts and not options.as_json
+    if is_message and "subject" not in parts:
+        is_message = not others and not has_sequence
+    elif is_message and others:
+        raise BadFile(
+            place,
+            f"beside a subject and a payload it has {_listed(others)}, which a message has no place"
+            " for: remove that, or pass --as-json to store each whole row as JSON",
+        )
+    subject = parts.get("subject")
+    if options.subject is None and subject is None:
+        raise BadFile(
+            place,
+            f"it has no subject, only {_listed(names)}: pass one, as in --subject orders, or build"
+            f" it from columns, as in --subject 'orders.{{{names[0] if names else 'id'}}}'",
+        )
+    pieces = _PLACEHOLDER.split("{subject}" if options.subject is None else options.subject)
+    form = "%b".join(piece.replace("%", "%%") for piece in pieces[::2]).encode()
+    columns = [
+        subject if subject is not None and _folded(name) == "subject" else _find(names, name, place)
+        for name in pieces[1::2]
+    ]
+    headers, data = (parts.get(part) if is_message else None for part in ("headers", "data"))
+    encoded = {at for at in parts.values() if is_message and _folded(names[at]).endswith("_base64")}
+    return Layout(names, form, columns, subject, headers, data, encoded)
+
+
+def _find(names: Sequence[str], wanted: str, place: int) -> int:
+    if wanted in names:
+        return names.index(wanted)
+    found = [column for column, name in enumerate(names) if _folded(name) == _folded(wanted)]
+    if len(found) != 1:
+        raise BadFile(place, f"--subject needs {wanted!r}, and it has only {_listed(names)}")
+    return found[0]
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = ", ..." if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(repr(name[:60]) for name in names[:_NAMES_SHOWN]) + more or "nothing"
