@@ -1,16 +1,14 @@
 """No encoded schema changes unnoticed, and none depends on a Python name."""
 
 import ast
-import importlib
-import pkgutil
 import re
 from pathlib import Path
 
 import msgspec
 import pytest
 
-import jetray
 from tests.formats import schemas
+from tests.support.modules import import_all
 
 CHANGED = "a schema has changed: see Formats in docs/internals/testing.md for what that takes"
 
@@ -18,11 +16,9 @@ CHANGED = "a schema has changed: see Formats in docs/internals/testing.md for wh
 @pytest.fixture(scope="module")
 def sources():
     """Each module of jetray, with its syntax tree."""
-    names = [each.name for each in pkgutil.walk_packages(jetray.__path__, "jetray.")]
-    modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
     return [
         (module, ast.parse(Path(module.__file__).read_text()))
-        for module in modules
+        for module in import_all()
         if module.__file__.endswith(".py")
     ]
 

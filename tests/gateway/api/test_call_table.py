@@ -1,7 +1,5 @@
 """Every API call is declared once, is reachable, and is checked as it should be."""
 
-import importlib
-import pkgutil
 import re
 from collections import Counter
 
@@ -9,12 +7,12 @@ import pytest
 from msgspec import inspect, json
 from msgspec.structs import replace
 
-import jetray
 from jetray.gateway.api.call_table import CALLS, effects_of, find_call
 from jetray.protocol.api.consumer_api import ConsumerConfig
 from jetray.protocol.api.stream_api import StreamConfig
 from jetray.wire.api_call import UNKNOWN_CALL, ApiCall, Permission, Retry, declared_in
 from jetray.wire.api_effects import Effects
+from tests.support.modules import import_all
 
 HANDLED = [call for call in CALLS.values() if call.handler is not UNKNOWN_CALL.handler]
 
@@ -68,10 +66,9 @@ def text_fields(path, kind):
 @pytest.fixture(scope="module")
 def declared():
     """Each call that any module or class of jetray holds, with that module's name."""
-    names = [each.name for each in pkgutil.walk_packages(jetray.__path__, "jetray.")]
     found = []
-    for name in (name for name in names if not name.endswith("__main__")):
-        module = importlib.import_module(name)
+    for module in import_all():
+        name = module.__name__
         classes = [each for each in vars(module).values() if isinstance(each, type)]
         own = [each for each in classes if each.__module__ == name]
         found += [(name, call) for call in declared_in(module, *own)]
