@@ -92,17 +92,20 @@ def _rows(file: BinaryIO, options: ReadOptions) -> Iterator[Row]:
     marker = folded.index("base64") if {"subject", "data", "base64"} <= {*folded} else None
     if marker is not None and not options.as_json:
         del names[marker]
+    if first_row := next(records, None):  # its length shows whether the heading is only a title
+        _trim(*first_row, width, len(heading), first_line)
+        records = chain([first_row], records)
     layout = find_layout(names, options, first_line)
     lost_marker = marker is None and layout.data is not None and "sequence" in folded
     for line, cells in records:
+        if len(cells) != width:
+            _trim(line, cells, width, len(heading), first_line)
         try:
-            if len(cells) != width:
-                _trim(cells, width, len(heading), first_line)
             if cells[0].removeprefix("\ufeff") == heading[0] and cells[1:] == heading[1:width]:
                 raise ValueError("it repeats the column names: remove it, or import each part")
             encoded: list[str] = []
             if marker is not None:
-                encoded = [] if options.as_json else cells.pop(marker).split()
+                encoded = [] if options.as_json else cells.pop(marker).lower().split()
                 cells = [spreadsheet.unescape(cell) for cell in cells]
             elif lost_marker and any(cell.startswith("'") for cell in cells):
                 raise ValueError(
@@ -147,7 +150,11 @@ def _records(lines: Iterator[str], delimiter: str | None) -> Iterator[tuple[int,
         skipped += 1
     csv.field_size_limit(LINE_CHARACTERS)
     delimiter = delimiter or _delimiter_of(first, skipped + 1)
-    reader = csv.reader(chain([first], lines), delimiter=delimiter, strict=True)
+    # Spaces after a delimiter are part of the values, unless all the column names have them too.
+    is_spaced = first.count(f"{delimiter} ") == first.count(delimiter) > 0
+    reader = csv.reader(
+        chain([first], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+    )
     start = skipped + 1
     try:
         for cells in reader:
@@ -177,18 +184,21 @@ def _names(heading: list[str], line: int) -> list[str]:
     if not names:
         raise BadFile(0, "it is empty, and a CSV needs a first row that names its columns")
     if "" in names:
-        raise BadFile(line, f"column {names.index('') + 1} has no name")
+        raise BadFile(
+            line, f"column {names.index('') + 1} has no name: the first row must name all"
+        )
     if any("\0" in name for name in names):
         raise BadFile(line, "it has NUL bytes: if it is UTF-16, pass --encoding utf-16-le")
     return names
 
 
-def _trim(cells: list[str], width: int, heading_width: int, heading_line: int) -> None:
-    """Remove the empty cells of unnamed columns. Raises `ValueError` for any other misfit."""
+def _trim(line: int, cells: list[str], width: int, heading_width: int, heading_line: int) -> None:
+    """Remove the empty cells of unnamed columns. Raises `BadFile` for any other misfit."""
     if not width <= len(cells) <= heading_width or any(cells[width:]):
-        raise ValueError(
+        raise BadFile(
+            line,
             f"it has {len(cells)} cell{'s' * (len(cells) > 1)}, and line {heading_line} names"
             f" {width} column{'s' * (width > 1)}. The names must come first, with no title above"
-            " them, and a cell that holds the delimiter needs quotes"
+            " them, and a cell that holds the delimiter needs quotes",
         )
     del cells[width:]

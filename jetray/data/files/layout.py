@@ -50,7 +50,7 @@ class Layout(Struct, frozen=True):
         parts = []
         for column, value in zip(self.subject_columns, values, strict=True):
             if not value:
-                raise ValueError(f"its {self.names[column]} is empty, and the subject needs it")
+                raise ValueError(f"its {self.names[column]} is empty, so it has no subject")
             parts.append(value if column == self.subject else _token(value.decode()).encode())
         return self.subject_form % tuple(parts)
 
