@@ -4,8 +4,10 @@ A cluster's identity is on disk before any of its nodes is, and its founders nev
 """
 
 import errno
+import os
 import secrets
 import socket
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -27,6 +29,8 @@ POOLS_FOLDER = "pools"  # in a data directory, for its deployed worker pools
 LOCAL_NODES = 3  # the default for `jetray up`
 MAX_LOCAL_NODES = 32
 CLUSTER_FILE = "cluster.json"
+
+_TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's path may have 103
 
 
 class ClusterIdentity(Struct, frozen=True):
@@ -120,6 +124,12 @@ def is_generated_token(data: Path, token: str) -> bool:
 
 def _new_token() -> str:
     return secrets.token_hex(24)
+
+
+def short_temp_directory() -> str:
+    """Return the system's directory for temporary files, or `/tmp` if sockets need a shorter."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) <= _TEMP_PATH_BYTES else "/tmp"
 
 
 def is_listening(path: Path) -> bool:

@@ -5,6 +5,7 @@ It differs from `jetray up` only where that would slow a test, or disturb the te
 
 import asyncio
 import os
+import resource
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -31,6 +32,7 @@ from jetray.workers.settings import Settings
 MAX_NODES = 5  # a stream has no more replicas
 MAX_AHEAD = timedelta(days=50 * 365)  # further on, float seconds are too coarse for timers
 IDLE_TIMEOUT_S = 30.0
+OPEN_FILES = 8192  # the least that the process's limit is raised to, as far as the system allows
 _NEVER_S = 2 * MAX_AHEAD.total_seconds()
 
 
@@ -54,6 +56,7 @@ class Broker:
         if self._started:
             raise RuntimeError("the broker is running already")
         self._ahead_ns = 0
+        _raise_open_file_limit()
         with ExitStack() as resources:
             directory = resources.enter_context(TemporaryDirectory(prefix="jetray-test-"))
             resources.callback((thread := LoopThread()).close)
@@ -154,6 +157,13 @@ class _SkippingSyncer:
 
     def close(self) -> None:
         """Do nothing: it holds nothing."""
+
+
+def _raise_open_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _read(config: str | os.PathLike[str]) -> Config:

@@ -107,7 +107,9 @@ class TaskCluster:
         self._config = config
         self._resources = ExitStack()
         self._resources.callback(syncer.close)
-        self._run_dir = Path(tempfile.mkdtemp(prefix="jetray-"))
+        self._run_dir = Path(
+            tempfile.mkdtemp(prefix="jetray-", dir=bootstrap.short_temp_directory())
+        )
         self._resources.callback(shutil.rmtree, self._run_dir)
         self._link_ports: list[int] = []
 

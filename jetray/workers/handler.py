@@ -206,14 +206,24 @@ class HandlerRunner:
         return result
 
 
-@asynccontextmanager
-async def set_up(
+def set_up(
     handler: Handler | str, settings: Settings, redact: Redact = str
+) -> AbstractAsyncContextManager[HandlerRunner]:
+    """Make a runner for a worker, whose event loop then tracks each call's jobs in threads."""
+    asyncio.get_running_loop().set_default_executor(_JobTrackingExecutor())
+    return make_runner(handler, settings, redact, lambda error: None)
+
+
+@asynccontextmanager
+async def make_runner(
+    handler: Handler | str,
+    settings: Settings,
+    redact: Redact,
+    on_tear_down_error: Callable[[BaseException], None],
 ) -> AsyncIterator[HandlerRunner]:
     """Make a runner. A class gets one instance, which is entered if it is a context manager."""
     function: Any = load_handler(handler) if isinstance(handler, str) else handler
     _check_callable(function)
-    asyncio.get_running_loop().set_default_executor(_JobTrackingExecutor())
     entered = AsyncExitStack()
     if inspect.isclass(_without_partials(function)):
         try:
@@ -235,8 +245,9 @@ async def set_up(
         try:
             async with asyncio.timeout(settings.handler_timeout_s):
                 await entered.aclose()
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
             _log.exception("the handler's tear-down failed")
+            on_tear_down_error(error)
 
 
 def describe(error: BaseException, redact: Redact = str) -> str:

@@ -17,9 +17,9 @@ from jetray.protocol.api.commit_api import decode_state
 from jetray.workers.gate import HandlerGate
 from jetray.workers.group_client import GroupClient, GroupConfig, connect
 from jetray.workers.handler import HandlerRunner, Redact, set_up
-from jetray.workers.leases.answers import AnswerSender, OnError
+from jetray.workers.leases.answers import AnswerSender
 from jetray.workers.leases.batches import Batcher
-from jetray.workers.leases.calls import HandlerCalls
+from jetray.workers.leases.calls import HandlerCalls, OnError
 from jetray.workers.leases.lease import Delivery, Lease, Outcome, read_delivery
 from jetray.workers.message import Handler
 from jetray.workers.puller import Puller
@@ -41,7 +41,7 @@ class GroupMember:
         group: GroupClient,
         config: GroupConfig,
         watchdog: WatchdogProcess,
-        on_error: OnError = lambda message, error: None,
+        on_error: OnError = lambda error, during: None,
     ) -> None:
         settings = group.settings
         self._group = group
@@ -56,7 +56,9 @@ class GroupMember:
         self._answers = AnswerSender(
             group, config, self._calls, lambda: self._stop.is_set(), self._stop_with, on_error
         )
-        self._batcher = Batcher(self._calls, settings, self._spawn) if settings.batch else None
+        self._batcher = (
+            Batcher(self._calls, settings, self._spawn, on_error) if settings.batch else None
+        )
         self._slots = asyncio.Semaphore(settings.leases_per_worker)
         self._queued_s: dict[Lease, float] = {}  # since when each has waited for a slot
         self._names = map(str, count(1))

@@ -53,7 +53,7 @@ async def test_two_brokers_share_nothing(js):
                 await client.jetstream().stream_info("S")
 
 
-def test_it_leaves_no_thread_file_or_descriptor(tmp_path_factory, monkeypatch):
+def test_it_leaves_no_thread_file_or_descriptor(tmp_path, monkeypatch):
     async def use(broker):
         async with await nats.connect(broker.url) as client:
             await client.jetstream().add_stream(name="S", num_replicas=3)
@@ -65,17 +65,17 @@ def test_it_leaves_no_thread_file_or_descriptor(tmp_path_factory, monkeypatch):
         threads = {each for each in threading.enumerate() if "handler" not in each.name}
         return psutil.Process().num_fds(), threads, os.listdir(scratch)
 
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:  # short, for sockets
-        monkeypatch.setattr(tempfile, "tempdir", scratch)
-        gc.collect()
-        gc.disable()
-        try:
-            descriptors, threads, _ = held()
-            with Broker() as broker:
-                asyncio.run(use(broker))
-            after = held()
-        finally:
-            gc.enable()
+    (scratch := tmp_path / ("too long for a socket" * 5)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    gc.collect()
+    gc.disable()
+    try:
+        descriptors, threads, _ = held()
+        with Broker() as broker:
+            asyncio.run(use(broker))
+        after = held()
+    finally:
+        gc.enable()
     assert (after[0] <= descriptors, after[1] - threads, after[2]) == (True, set(), [])
 
 

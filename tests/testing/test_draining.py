@@ -1,9 +1,11 @@
 """When `drain` returns, all of the handler's effects are visible. So nothing here polls."""
 
 import asyncio
+import subprocess
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -102,6 +104,50 @@ async def test_pytests_own_failure_is_raised_even_if_errors_are_not(create, drai
         await drain(lambda message: pytest.fail("no"), raise_errors=False)
 
 
+async def test_the_error_of_a_batch_is_raised_though_its_halves_succeed(create, drain):
+    def handle(messages):
+        assert len(messages) == 1
+
+    await create(GROUP, *(f"s.{number}" for number in range(20)))
+    with pytest.raises(AssertionError, match="while handling a batch of"):
+        await drain(handle, batch=10)
+
+
+async def test_a_tear_down_that_fails_and_a_set_up_that_hangs_are_raised(create, drain):
+    class Handler:
+        async def __aenter__(self):
+            await asyncio.sleep(set_up_s)
+
+        async def __call__(self, message):
+            pass
+
+        async def __aexit__(self, *_):
+            raise KeyError
+
+    await create(GROUP)
+    set_up_s = 0
+    with pytest.raises(KeyError):
+        await drain(Handler)
+    set_up_s = 3600
+    with pytest.raises(TimeoutError, match="set-up has not ended"):
+        await drain(Handler, timeout_s=0.01)
+
+
+async def test_a_child_that_keeps_the_handlers_descriptors_holds_nothing_up(create, drain):
+    def handle(message):
+        pipes = [int(each.name) for each in Path("/dev/fd").iterdir() if each.is_fifo()]
+        children.append(subprocess.Popen(["sleep", "3600"], pass_fds=pipes))
+
+    children = []
+    await create(GROUP, "s.a")
+    try:
+        assert await drain(handle) == result(handled=1)
+    finally:
+        for child in children:
+            child.kill()
+            child.wait()
+
+
 async def test_a_refused_commit_is_raised(create, drain):
     await create(KINDS["state"], "s.a")
     with pytest.raises(WorkerError, match=r"the commit of message 1 was refused: .*nowhere"):
@@ -109,7 +155,7 @@ async def test_a_refused_commit_is_raised(create, drain):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-async def test_failures_end_as_dead_letters(create, drain, js, kind):
+async def test_failures_end_as_dead_letters_which_are_replayed(create, drain, client, js, kind):
     def handle(message):
         if message.subject != "s.good":
             raise Reject if message.subject == "s.bad" else KeyError
@@ -117,6 +163,8 @@ async def test_failures_end_as_dead_letters(create, drain, js, kind):
     await create(KINDS[kind] | DEAD_LETTERS, "s.bad", "s.good", "s.poison", max_deliver=3)
     assert await drain(handle, raise_errors=False) == result(handled=1, rejected=1, errors=3)
     assert await count(js, "DEAD") == 2
+    await client.request("$JETRAY.GROUP.REPLAY.S.G")
+    assert await drain(lambda message: None) == result(handled=2)
 
 
 async def test_a_parked_key_is_left(create, drain):
@@ -165,11 +213,20 @@ async def test_a_handler_that_blocks_the_loop_keeps_its_message(create, drain):
 async def test_a_timeout_says_what_stands_in_the_way(create, drain, js):
     await create(GROUP, "s.a")
     [message] = await (await js.pull_subscribe_bind("G", "S")).fetch(timeout=30)
-    with pytest.raises(TimeoutError, match=r"S\.G is not drained after 1 s: .* to another member"):
-        await drain(print, timeout_s=1)
+    with pytest.raises(TimeoutError, match=r"S\.G is not drained after 0.2 s: .* another member"):
+        await drain(print, timeout_s=0.2)
     await message.nak()
     with pytest.raises(TimeoutError, match="the handler is still at work"):
         await drain(lambda message: asyncio.sleep(3600), timeout_s=0.2)
+
+
+async def test_a_timeout_names_a_dead_letter_that_has_no_stream(create, drain, jetray_broker, js):
+    await create({"jetray.dead_letter": "nowhere"}, "s.a")
+    [message] = await (await js.pull_subscribe_bind("G", "S")).fetch(timeout=30)
+    await message.term()
+    await jetray_broker.advance(5)
+    with pytest.raises(TimeoutError, match="a dead letter cannot be stored: no stream"):
+        await drain(print, timeout_s=0.2)
 
 
 async def test_a_missing_or_paused_group_is_named(create, drain, js):

@@ -20,5 +20,6 @@ async def test_they_pass_with_every_warning_as_an_error(tmp_path):
         (tmp_path / block.splitlines()[0].removeprefix("# ")).write_text(block)
     (tmp_path / "test_with_a_shared_broker.py").write_text(USES_THE_SHARED_BROKER)
     options = "-W", "error", "-p", "no:locust", "-o", "asyncio_default_fixture_loop_scope=function"
-    done = await tools.run(sys.executable, "-m", "pytest", *options, cwd=tmp_path)
+    few_files = "sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh"  # as on macOS
+    done = await tools.run(*few_files, sys.executable, "-m", "pytest", *options, cwd=tmp_path)
     assert "3 passed" in done.stdout

@@ -53,7 +53,6 @@ USUAL_CONFIG = "jetray.yaml"
 RAY_LOG = "ray.log"
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RUN_PREFIX = "jetray-"
-_TEMP_PATH_BYTES = 18  # Ray adds up to 64 to its directory's, and a socket's path may have 103
 
 
 @click.command()
@@ -366,7 +365,7 @@ def _clear_leftovers(run: Path, deadline_s: float) -> None:
 
 def _make_run_directory(stack: ExitStack) -> Path:
     """Create and lock a temporary directory whose path is short enough for sockets."""
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _TEMP_PATH_BYTES else "/tmp"
+    parent = bootstrap.short_temp_directory()
     run = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_RUN_PREFIX, dir=parent)))
     stack.callback(os.close, lock_directory(run))
     return run

@@ -17,10 +17,10 @@ from jetray.terminal import plain
 from jetray.workers.effects import COMMIT_FIELDS_BYTES, NoState
 from jetray.workers.group_client import ANSWER_S, REQUEST_S, GroupClient, GroupConfig, Reply
 from jetray.workers.handler import UnusableHandler, describe
-from jetray.workers.leases.calls import HandlerCalls
+from jetray.workers.leases.calls import HandlerCalls, OnError
 from jetray.workers.leases.lease import Delivery, Lease, Outcome
 from jetray.workers.logs import escape_traceback
-from jetray.workers.message import Message, Reject, Retry
+from jetray.workers.message import Reject, Retry
 from jetray.workers.settings import WorkerError
 
 REASON_CHARACTERS = 1_000
@@ -35,9 +35,6 @@ _FATES = {
     "Parked": "has used up its deliveries, and is parked: {error}",
     "Dropped": "has used up its deliveries, and is not delivered again: {error}",
 }
-
-# Gets each error of a handler that uses up a delivery, and each refusal of a commit.
-OnError = Callable[[Message, BaseException], None]
 
 _log = logging.getLogger(__name__)
 _log.addFilter(escape_traceback)
@@ -112,7 +109,7 @@ class AnswerSender:
         """Log the error at once, and then its consequence, which only the server knows."""
         message = delivery.message
         self._stats.errors += 1
-        self._on_error(message, error)
+        self._on_error(error, f"while handling message {message.sequence} on {message.subject!r}")
         _log.error(
             "message %d on %r failed in delivery %d",
             *(message.sequence, message.subject, message.deliveries),
@@ -153,7 +150,9 @@ class AnswerSender:
             self._stats.commits_refused += 1
             text = f"{_name_of(last, commit)} was refused: {plain(reply.reason)}"
             _log.error("%s", text)
-            self._on_error(last.message, WorkerError(text))
+            self._on_error(
+                WorkerError(text), f"after handling a message on {last.message.subject!r}"
+            )
         elif reply.outcome == "unknown":
             text = "%s may not have taken effect, and if so will be handled again: %s"
             _log.warning(text, _name_of(last, commit), plain(reply.reason))

@@ -16,9 +16,9 @@ from jetray.terminal import plain
 from jetray.workers.effects import NoState
 from jetray.workers.gate import wait_at_most
 from jetray.workers.handler import UnusableHandler, being_cancelled, describe
-from jetray.workers.leases.calls import HandlerCalls, Spawn
+from jetray.workers.leases.calls import HandlerCalls, OnError, Spawn
 from jetray.workers.leases.lease import Lease, Outcome
-from jetray.workers.message import Retry
+from jetray.workers.message import Reject, Retry
 from jetray.workers.settings import Settings
 
 _OF_THE_WHOLE_BATCH = (Retry, NoState, UnusableHandler)  # no one message is their cause
@@ -35,11 +35,14 @@ class _Entry(Struct):
 class Batcher:
     """Starts a batch when the handler is free, and the batch is full or has waited long enough."""
 
-    def __init__(self, calls: HandlerCalls, settings: Settings, spawn: Spawn) -> None:
+    def __init__(
+        self, calls: HandlerCalls, settings: Settings, spawn: Spawn, on_error: OnError
+    ) -> None:
         self._calls = calls
         self._size = settings.batch
         self._wait_s = settings.batch_wait_s
         self._spawn = spawn
+        self._on_error = on_error
         self._slots = asyncio.Semaphore(settings.calls_per_worker)
         self._queue: deque[_Entry] = deque()  # bounded by what the member pulls
         self._changed = asyncio.Event()
@@ -79,6 +82,8 @@ class Batcher:
             errors = [error] * len(batch)
             if len(batch) > 1 and not isinstance(error, _OF_THE_WHOLE_BATCH):
                 errors = []
+                if not isinstance(error, Reject):
+                    self._on_error(error, f"while handling a batch of {len(batch)} messages")
                 if not is_part:
                     text = "a batch of %d failed, so its halves are tried apart: %s"
                     _log.warning(text, len(batch), plain(describe(error, self._calls.redact)))

@@ -24,6 +24,8 @@ from jetray.workers.watchdog_process import WatchdogProcess
 SLOW_S = 0.05  # after which the messages ahead of a slow one are committed without it
 
 Spawn = Callable[[Coroutine[None, None, object]], asyncio.Task[object]]
+# Is told of each failure of a handler or of its commit, with a phrase that says when it happened.
+OnError = Callable[[BaseException, str], None]
 
 _log = logging.getLogger(__name__)
 
