@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct, json
 
+from jetray.data import limits
 from jetray.data.errors import Interrupted, StreamError
-from jetray.data.limits import PATIENCE_S, RETRY_PAUSE_S, SILENCE_S
 from jetray.login import Login
 from jetray.nats_compat import BulkClient
 from jetray.protocol.api import errors
@@ -22,6 +22,7 @@ from jetray.protocol.api.errors import ApiError, ErrorBody
 from jetray.protocol.framing import MessageBatch
 
 T = TypeVar("T")
+TakeRun = Callable[[bytes, int], int]  # takes whole frames from an offset on, and returns their end
 
 TEMPORARY_ERRORS = frozenset(
     each.err_code
@@ -37,6 +38,10 @@ class _ErrorReply(Struct):
     error: ErrorBody | None = None
 
 
+def _take_nothing(data: bytes, at: int) -> int:
+    return at
+
+
 class Connection:
     """Runs one exchange at a time with a server. `connect` makes one."""
 
@@ -46,15 +51,21 @@ class Connection:
         self._sid = b""
         self._received = MessageBatch([], [], [], [])
         self._is_complete: Callable[[MessageBatch], bool] = bool
+        self._take_run: TakeRun = _take_nothing
+        self._reads = 0  # that have brought a reply
         self._ended = asyncio.Event()
         self._refusal = ""
         self.client = BulkClient(self._take_messages, self._ended.set)
 
     async def exchange(
-        self, frames_for: Callable[[bytes], bytes], is_complete: Callable[[MessageBatch], bool]
+        self,
+        frames_for: Callable[[bytes], bytes],
+        is_complete: Callable[[MessageBatch], bool],
+        take_run: TakeRun = _take_nothing,
     ) -> MessageBatch:
         """Send the frames, and return the replies to subjects under the inbox that they were given.
 
+        `take_run` may take the frames at the start of each read, if it can parse them faster.
         The replies are incomplete if the connection broke or fell silent. Raises `Interrupted` if
         nothing was sent, and `StreamError` if the server forbids what was.
         """
@@ -67,7 +78,7 @@ class Connection:
         self._exchanges += 1
         self._sid = sid = b"%d" % self._exchanges
         self._received = received = MessageBatch([], [], [], [])
-        self._is_complete = is_complete
+        self._is_complete, self._take_run = is_complete, take_run
         self._ended.clear()
         inbox = b"%b%b." % (self._prefix, sid)
         client.write_frames(b"SUB %b* %b\r\n%b" % (inbox, sid, frames_for(inbox)))
@@ -75,6 +86,7 @@ class Connection:
             await self._wait_until_ended_or_silent()
         finally:
             self._sid, self._received = b"", MessageBatch([], [], [], [])
+            self._take_run = _take_nothing
             if client.is_connected:
                 client.write_frames(b"UNSUB %b\r\n" % sid)
         self._raise_refusal()
@@ -103,10 +115,11 @@ class Connection:
             raise StreamError(refusal)
 
     async def _wait_until_ended_or_silent(self) -> None:
-        heard = -1
-        while heard < (heard := len(self._received.payloads)):
+        reads = -1
+        while reads < self._reads:
+            reads = self._reads
             try:
-                async with asyncio.timeout(SILENCE_S):
+                async with asyncio.timeout(limits.SILENCE_S):
                     await self._ended.wait()
                     return
             except TimeoutError:
@@ -117,7 +130,8 @@ class Connection:
         received, wanted_sid, match = self._received, self._sid, _MESSAGE.match
         subjects, replies = received.subjects, received.replies
         headers, payloads = received.headers, received.payloads
-        size_bytes, frame_end = len(data), 0
+        size_bytes, frame_end, start = len(data), 0, at
+        at = self._take_run(data, at)
         while line := match(data, at):
             headed, subject, sid, reply, head_size, size = line.groups(b"")
             body = line.end()
@@ -132,8 +146,10 @@ class Connection:
                 replies.append(reply)
                 headers.append(data[body:split])
                 payloads.append(data[split:end])
-        if payloads and self._is_complete(received):
-            self._ended.set()
+        if wanted_sid and (at > start or frame_end):
+            self._reads += 1
+            if (payloads or self._take_run is not _take_nothing) and self._is_complete(received):
+                self._ended.set()
         return at, frame_end
 
 
@@ -143,7 +159,7 @@ async def connect(urls: Sequence[str], login: Login) -> AsyncIterator[Connection
     connection = Connection()
     client = connection.client
     await login.connect(client, urls, "jetray.data", connection.on_error)
-    client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=RETRY_PAUSE_S)
+    client.options.update(max_reconnect_attempts=-1, reconnect_time_wait=limits.RETRY_PAUSE_S)
     client.when_closed(connection.on_closed)
     try:
         yield connection
@@ -169,7 +185,7 @@ def decode_reply(payload: bytes, kind: type[T]) -> T:
 
 async def retrying(stream: str, step: Callable[[], Awaitable[T]]) -> T:
     """Run a step until it is not interrupted. Raises `StreamError` for any other failure."""
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + limits.PATIENCE_S
     while True:
         try:
             return await step()
@@ -178,6 +194,6 @@ async def retrying(stream: str, step: Callable[[], Awaitable[T]]) -> T:
         except Interrupted as error:
             if time.monotonic() > deadline_s:
                 raise StreamError(
-                    f"stream {stream} has been unavailable for {PATIENCE_S:g} s: {error}"
+                    f"stream {stream} has been unavailable for {limits.PATIENCE_S:g} s: {error}"
                 ) from None
-        await asyncio.sleep(RETRY_PAUSE_S)
+        await asyncio.sleep(limits.RETRY_PAUSE_S)

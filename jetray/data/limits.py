@@ -9,7 +9,7 @@ MIN_TASK_MESSAGES = 10_000  # a smaller read task costs more to start than to ru
 CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader that was killed
 
 ENCODED_ROWS = 32_768  # that a write task checks and encodes at a time
-ROUND_MESSAGES = 4096  # that a writer has in flight
+ROUND_MESSAGES = 16_384  # that a writer has in flight
 ROUND_BYTES = 4 << 20  # the same; a larger message goes alone
 SUBJECT_BYTES = 4000  # with its reply subject and sizes, it fits a default protocol line
 # How long a publish may be on its way to a leader. A gateway holds one for up to 4 s.

@@ -1,9 +1,12 @@
 """Publishes a batch of messages once, all at a time, and collects their acks."""
 
+import re
+from functools import partial
+
 import pyarrow as pa
 from msgspec import DecodeError, Struct, json
 
-from jetray.data.columns import BINARY, compute, contents, count_from, join
+from jetray.data.columns import BINARY, Column, compute, contents, count_from, join
 from jetray.data.connection import Connection
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.framing import MessageBatch
@@ -23,35 +26,87 @@ class Ack(Struct, frozen=True, gc=False):
 _decode_ack = json.Decoder(Ack).decode
 
 
-async def publish_once(connection: Connection, messages: pa.RecordBatch) -> list[Ack | None]:
-    """Send the checked `subject`, `header` and `data` columns, and return each message's ack.
+class Acks:
+    """The acks of one batch of messages, by each message's offset in it.
 
-    A message whose ack is None may have been stored, or may yet be. The caller bounds the batch.
-    Raises `Interrupted` only if nothing was sent.
+    A message that has none may have been stored, or may yet be.
     """
-    acks: list[Ack | None] = [None] * len(messages)
-    unanswered, seen = len(messages), 0
 
-    def is_complete(received: MessageBatch) -> bool:
-        nonlocal unanswered, seen
-        for at in range(seen, len(received.payloads)):
+    def __init__(self, stream: str, count: int) -> None:
+        self.others: dict[int, Ack] = {}  # all that are not `plain`
+        self._stream = stream
+        self._unanswered = count
+        self._seen = 0
+        self._runs: list[bytes] = []
+        self._frame_start = b""
+        self._match_run = re.compile(
+            rb'(?:MSG [^ ]++ \d++ ++\d++\r\n\{"stream":%b,"seq":\d++\}\r\n)*+'
+            % re.escape(json.encode(stream))
+        ).match
+
+    def plain(self) -> tuple[Column, Column]:
+        """Return the offsets and the sequences of the acks that only say "stored in the stream"."""
+        lines = compute.split_pattern(pa.scalar(b"".join(self._runs), BINARY), "\r\n").values
+        starts = compute.multiply(count_from(0, len(lines) // 2), 2)
+        tails = compute.binary_replace_slice(lines.take(starts), 0, len(self._frame_start), "")
+        offsets = compute.list_element(compute.split_pattern(tails, " ", max_splits=1), 0)
+        prefix = b'{"stream":%b,"seq":' % json.encode(self._stream)
+        sequences = compute.binary_slice(lines.take(compute.add(starts, 1)), len(prefix), -1)
+        return offsets.cast(pa.int64()), sequences.cast(pa.int64())
+
+    def frames_for(self, messages: pa.RecordBatch, inbox: bytes) -> bytes:
+        self._frame_start = b"MSG " + inbox
+        return _frames(messages, inbox)
+
+    def take_run(self, data: bytes, at: int) -> int:
+        """Set a run of plain acks aside. This avoids parsing each one in Python."""
+        found = self._match_run(data, at)
+        run = found[0] if found else b""
+        count = run.count(b"\n") // 2
+        if not run or run.count(self._frame_start) != count:  # some are of an earlier exchange
+            return at
+        self._runs.append(run)
+        self._unanswered -= count
+        return at + len(run)
+
+    def is_complete(self, received: MessageBatch) -> bool:
+        for at in range(self._seen, len(received.payloads)):
             if received.headers[at].startswith(_NO_RESPONDERS):
-                unanswered -= 1
+                self._unanswered -= 1
                 continue
             try:
                 ack = _decode_ack(received.payloads[at])
             except DecodeError:
                 continue  # a subscriber to the subject has answered too
-            offset = int(received.subjects[at].rpartition(b".")[2])
-            if (ack.seq or ack.error) and acks[offset] is None:
-                acks[offset] = ack
-                unanswered -= 1
-        seen = len(received.payloads)
-        return unanswered <= 0
+            if ack.seq or ack.error:
+                self.others[int(received.subjects[at].rpartition(b".")[2])] = ack
+                self._unanswered -= 1
+        self._seen = len(received.payloads)
+        return self._unanswered <= 0
 
-    if acks:
-        await connection.exchange(lambda inbox: _frames(messages, inbox), is_complete)
+
+async def publish(connection: Connection, stream: str, messages: pa.RecordBatch) -> Acks:
+    """Send the checked `subject`, `header` and `data` columns, and wait for their acks.
+
+    The caller bounds the batch. Raises `Interrupted` only if nothing was sent.
+    """
+    acks = Acks(stream, len(messages))
+    if len(messages):
+        await connection.exchange(
+            partial(acks.frames_for, messages), acks.is_complete, acks.take_run
+        )
     return acks
+
+
+async def publish_once(
+    connection: Connection, messages: pa.RecordBatch, stream: str = ""
+) -> list[Ack | None]:
+    """Like `publish`, with one item for each message. Naming the stream makes it faster."""
+    acks = await publish(connection, stream, messages)
+    found: list[Ack | None] = list(map(acks.others.get, range(len(messages))))
+    for offset, sequence in zip(*(each.to_pylist() for each in acks.plain()), strict=True):
+        found[offset] = Ack(stream, sequence)
+    return found
 
 
 def _frames(messages: pa.RecordBatch, inbox: bytes) -> bytes:

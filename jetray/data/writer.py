@@ -18,12 +18,14 @@ from jetray.data.columns import Column, compute, count_from, first_false, first_
 from jetray.data.connection import TEMPORARY_ERRORS, Connection, retrying
 from jetray.data.errors import Interrupted, StreamError
 from jetray.data.outgoing import shown, to_messages
-from jetray.data.publishing import Ack, publish_once
+from jetray.data.publishing import Acks, publish
 from jetray.data.ranges import StreamRange
 from jetray.data.reader import read_messages
 from jetray.data.stream_info import Config, StreamInfo, stream_info
 from jetray.protocol.headers import VERSION
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES, MESSAGE_ID
+
+_WENT_BACK = "has been deleted and created again, or has lost messages"
 
 
 class Round:
@@ -106,17 +108,21 @@ class StreamWriter:
             offsets = round_.unstored
             messages = messages.take(pa.array(offsets, pa.int64()))
         now_s = time.monotonic()
-        acks = await publish_once(self._connection, messages)
+        acks = await publish(self._connection, self._stream, messages)
         round_.sent_s = round_.sent_s[0] if round_.sent_s else now_s, now_s
         self._record(round_, offsets, acks)
 
-    def _record(self, round_: Round, offsets: Sequence[int], acks: list[Ack | None]) -> None:
+    def _record(self, round_: Round, offsets: Sequence[int], acks: Acks) -> None:
         stream, sequences = self._stream, round_.sequences
-        refusal = interruption = ""
-        for offset, ack in zip(offsets, acks, strict=True):
-            if ack is None:
-                interruption = "a publish was not acknowledged"
-            elif ack.error is None and ack.stream == stream and ack.seq > round_.after_sequence:
+        places, stored_at = (each.to_pylist() for each in acks.plain())
+        if stored_at and min(stored_at) <= round_.after_sequence:
+            raise StreamError(f"stream {stream} {_WENT_BACK}")
+        for place, sequence in zip(places, stored_at, strict=True):
+            sequences[offsets[place]] = sequence
+        refusal, interruption = "", "a publish was not acknowledged"
+        for place, ack in acks.others.items():
+            offset = offsets[place]
+            if ack.error is None and ack.stream == stream and ack.seq > round_.after_sequence:
                 sequences[offset] = ack.seq
             elif ack.error is not None and ack.error.err_code in TEMPORARY_ERRORS:
                 interruption = ack.error.description
@@ -127,10 +133,10 @@ class StreamWriter:
                 elif ack.stream != stream:
                     refusal = f"did not get a message on {subject}: stream {ack.stream} stored it"
                 else:
-                    refusal = "has been deleted and created again, or has lost messages"
+                    refusal = _WENT_BACK
         if refusal:
             raise StreamError(f"stream {stream} {refusal}")
-        if interruption:
+        if not all(sequences):
             raise Interrupted(interruption)
 
     async def _make_resending_safe(self, round_: Round) -> None:

@@ -161,7 +161,8 @@ def write_dataset(
     progress: Any = ray.remote(WriteProgress).options(num_cpus=0, scheduling_strategy=here).remote()
     options = dataset.context.execution_options
     was_ordered = options.preserve_order
-    options.preserve_order = was_ordered or concurrency == 1
+    # This also keeps Ray Data from running a finished task again under another index.
+    options.preserve_order = True
     try:
         sink = StreamDatasink(access, stream, created, subject, progress)
         dataset.write_datasink(sink, concurrency=concurrency)
