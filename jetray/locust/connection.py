@@ -14,7 +14,7 @@ from nats.js.api import PubAck
 
 from jetray.client import Appended, Event
 from jetray.locust import hosts
-from jetray.locust.session import Session
+from jetray.locust.session import NO_TIMEOUT, Session
 from jetray.login import CannotConnect, Login
 from jetray.protocol.subjects import is_valid_literal
 
@@ -23,8 +23,7 @@ T = TypeVar("T")
 OnConnect = Callable[[str, float, Exception | None], None]
 
 TIMEOUT_S = 5.0
-# For nats-py, whose own timeouts would race with that of the whole operation.
-_NO_LIMIT_S = 86_400
+_FLUSH_TIMEOUT_S = 86_400  # `flush` insists on one
 
 
 class Connection:
@@ -59,8 +58,9 @@ class Connection:
         """Publish to a stream, and wait for its ack."""
         _check_subject(subject)
         fields = _copy(headers)
-        return self.run(
-            lambda client: client.jetstream().publish(subject, data, _NO_LIMIT_S, headers=fields)
+        session = self._open()
+        return session.run(
+            lambda _: session.jetstream.publish(subject, data, headers=fields), self._timeout_s
         )
 
     def publish_core(
@@ -73,7 +73,7 @@ class Connection:
             await client.publish(subject, data, headers=_copy(headers))
             while client.pending_data_size and client.is_connected:
                 await asyncio.sleep(0)  # or the ping of `flush` would overtake the message
-            await client.flush(_NO_LIMIT_S)
+            await client.flush(_FLUSH_TIMEOUT_S)
 
         self.run(publish)
 
@@ -101,7 +101,7 @@ class Connection:
         """Send a request, and return its reply."""
         _check_subject(subject)
         fields = _copy(headers)
-        return self.run(lambda client: client.request(subject, data, _NO_LIMIT_S, headers=fields))
+        return self.run(lambda client: client.request(subject, data, NO_TIMEOUT, headers=fields))
 
     def fetch(self, stream: str, consumer: str, batch: int = 1) -> list[Msg]:
         """Return up to `batch` of the messages that a pull consumer has now. It may have none."""
@@ -146,9 +146,10 @@ class Connection:
 
     def _answer(self, messages: Sequence[Msg], answer: bytes) -> None:
         async def send(client: Client) -> None:
-            await asyncio.gather(
-                *(client.request(each.reply, answer, _NO_LIMIT_S) for each in messages)
-            )
+            requests = (client.request(each.reply, answer, NO_TIMEOUT) for each in messages)
+            for outcome in await asyncio.gather(*requests, return_exceptions=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
 
         if messages:
             self.run(send)

@@ -7,6 +7,7 @@ interrupt each other, so any of them may touch the loop, provided that it then w
 import asyncio
 import functools
 import selectors
+import signal
 import time
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -93,6 +94,21 @@ def _loop() -> _Loop:
     loop = _Loop()
     gevent.spawn(loop.run_in_greenlet)
     return loop
+
+
+def send_interrupt_to_locust(**_: object) -> None:
+    """Raise the first Ctrl-C in the main greenlet, and not in whatever code is running.
+
+    There it could end a connection's reader, or be ignored in one of asyncio's weakref callbacks.
+    """
+    hub: Any = gevent.get_hub()
+
+    def on_interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hub.loop.run_callback_threadsafe(hub.parent.throw, KeyboardInterrupt)
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def start(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -16,6 +16,8 @@ from jetray.login import Login
 
 T = TypeVar("T")
 
+# The whole operation has a timeout. One of nats-py's would race with it, and cost a timer.
+NO_TIMEOUT: Any = None
 # A host that loses power closes no socket. A ping goes out once per operation timeout.
 _MISSED_PINGS = 3
 _CLOSE_TIMEOUT_S = 2
@@ -48,6 +50,7 @@ class Session:
             ping_interval=timeout_s,
             tls_hostname=tls_hostname,
         )
+        self.jetstream = self.client.jetstream(timeout=NO_TIMEOUT)
         self.pulls = Pulls(self.client)
         # It sends a batch again after a quarter of its timeout, which would add to an overload.
         self.stream = functools.lru_cache(_CACHED_STREAMS)(

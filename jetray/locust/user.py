@@ -9,13 +9,14 @@ from gevent.pool import Group
 from locust import User, events
 from locust.env import Environment
 
-from jetray.locust import hosts, last_reports
+from jetray.locust import event_loop, hosts, last_reports
 from jetray.locust.client import NatsClient
 from jetray.locust.connection import TIMEOUT_S, Connection
 from jetray.locust.measurement import report
 from jetray.locust.rows import ROWS
 from jetray.login import Login
 
+events.init.add_listener(event_loop.send_interrupt_to_locust)
 events.init.add_listener(last_reports.install)
 events.init.add_listener(hosts.hide_logins)
 events.test_start.add_listener(hosts.hide_logins)  # of a host that was typed into the web UI

@@ -29,7 +29,7 @@ from loadtest.scenarios.settings import CannotRun, Settings
 FINISH_TIMEOUT_S = 2 * streams.GIVE_UP_S + 10
 COLLECT_S = 1
 # Room for the headers of a message, which count towards the server's limit.
-HEADER_BYTES = 512
+HEADER_BYTES = 1280
 log = logging.getLogger("loadtest")
 
 

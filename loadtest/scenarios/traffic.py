@@ -96,9 +96,10 @@ class Reader:
 
     def run(self) -> None:
         connection, names = self._connection, (self._stream, self._consumer)
+        batch = PER_FETCH[self._stream]
         while True:
             try:
-                ready = connection.fetch(*names, PER_FETCH[self._stream])
+                ready = connection.fetch(*names, batch) if batch > 1 else []
                 self._handle(ready or connection.wait_for_message(*names, streams.ATTEMPT_S))
             except streams.OUTAGE:
                 time.sleep(streams.RETRY_PAUSE_S)  # whatever was not acked comes again

@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shlex
+import signal
 
 import aiohttp
 
@@ -51,7 +52,7 @@ async def test_the_guides_report_has_the_streams_own_counts(jetray_server, nats_
     with locust(tmp_path, "log", *options, *master_options(), "--json") as process:
         await eventually(has_shipped, 60, 0.05)
         await eventually(lambda: "All users spawned" in (tmp_path / "log").read_text())
-        process.terminate()
+        process.send_signal(signal.SIGINT)
         assert await asyncio.to_thread(process.wait) == 0, (tmp_path / "log").read_text()
 
     output = (tmp_path / "log.out").read_text()
