@@ -5,5 +5,6 @@
 - `measure/`: measurements of jetray at size, such as a million keys or a large backup.
 
 `brokers` starts the brokers for all three, `processes` measures them, and `client` makes requests
-of them. `clients/` holds the Go programs that put load on them.
+of them, as `retrying` does through outages. `clients/` holds the Go programs that put load on them.
+`overhead` measures `jetray.locust` itself.
 """

@@ -12,7 +12,7 @@ from locust.exception import StopUser
 
 from jetray.locust import NatsUser
 from jetray.login import DEFAULT_URL
-from loadtest.scenarios import streams, traffic
+from loadtest.scenarios import messages, streams
 from loadtest.scenarios.coordinator import Coordinator
 from loadtest.scenarios.streams import EVENTS, JOBS, KEYED
 
@@ -97,7 +97,7 @@ class Requester(AuditedUser):
             return
         payload = random.choice(self.session.settings.payloads)
         with self.client.measure("request", "answered", len(payload)):
-            traffic.request_echo(self.client.connection, payload)
+            messages.request_echo(self.client.connection, payload)
 
 
 class ReadingUser(AuditedUser):

@@ -46,6 +46,8 @@ class Coordinator:
         self._run = ""
         self._finished: set[str] = set()
         self._worker_faults: list[str] = []
+        # Locust's own statistics may reach the master only after the audit.
+        self._has_succeeded = False
         self.session: Session | None = None
 
         environment.events.test_start.add_listener(self._start)
@@ -55,6 +57,7 @@ class Coordinator:
             self._runner.register_message("finished", self._on_finished)
             self._runner.register_message("fault", self._on_fault)
         if self._is_worker:
+            environment.events.request.add_listener(self._on_request)
             environment.events.test_stop.add_listener(self._close_session)
             self._runner.register_message("finish", self._finish, concurrent=True)
             self._runner.greenlet.spawn(self._send_observations_forever)
@@ -77,6 +80,7 @@ class Coordinator:
         return Connection(self._environment.host, self.login(), timeout_s=streams.ATTEMPT_S)
 
     def _start(self, **_: object) -> None:
+        self._has_succeeded = False
         try:
             settings = Settings.from_options(self._environment.parsed_options)
             if self._is_master:
@@ -131,7 +135,7 @@ class Coordinator:
         if self.session:
             self.session.finish()
         self._send_observations()
-        self._runner.send_message("finished")
+        self._runner.send_message("finished", self._has_succeeded)
 
     def _on_observations(self, msg: Any, **_: object) -> None:
         if self._audit:
@@ -140,6 +144,10 @@ class Coordinator:
 
     def _on_finished(self, msg: Any, **_: object) -> None:
         self._finished.add(msg.node_id)
+        self._has_succeeded |= msg.data
+
+    def _on_request(self, exception: Exception | None = None, **_: object) -> None:
+        self._has_succeeded |= exception is None
 
     def _on_fault(self, msg: Any, **_: object) -> None:
         log.error("%s", msg.data)
@@ -164,7 +172,7 @@ class Coordinator:
         faults += self._worker_faults
         if len(self._finished) < processes:
             faults.append("a Locust worker did not finish")
-        if self._runner.stats.total.num_requests == self._runner.stats.total.num_failures:
+        if not self._has_succeeded:
             faults.append("nothing succeeded")
         for fault in faults:
             log.error("Audit failed: %s", fault)

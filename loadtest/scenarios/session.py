@@ -13,9 +13,9 @@ from locust.log import greenlet_exception_logger
 from jetray.locust import Connection, NatsClient
 from loadtest.scenarios import streams
 from loadtest.scenarios.audit import Observation, Received
+from loadtest.scenarios.messages import EchoService, Producer, Reader
 from loadtest.scenarios.settings import CannotRun, Settings
 from loadtest.scenarios.streams import EVENTS, JOBS, KEYED, WORKERS
-from loadtest.scenarios.traffic import EchoService, Producer, Reader
 
 log = logging.getLogger("loadtest")
 

@@ -13,6 +13,7 @@ from nats.js.errors import APIError
 
 from jetray.client import OutcomeUnknown, Unavailable
 from jetray.login import CannotConnect
+from loadtest.retrying import STREAM_NOT_FOUND
 from loadtest.scenarios.settings import CannotRun, Settings
 
 if TYPE_CHECKING:  # tests import this module's names, and must not import Locust
@@ -31,7 +32,6 @@ GIVE_UP_S = 60
 ACK_WAIT_S = 5
 # A consumer whose process has died is removed after this long.
 INACTIVE_S = 3600
-STREAM_NOT_FOUND = 10059
 UNAVAILABLE = 503
 # What an outage raises. `OSError` includes timeouts and lost connections.
 OUTAGE = nats.errors.Error, OSError, CannotConnect, OutcomeUnknown, Unavailable

@@ -2,10 +2,10 @@
 
 import asyncio
 
+from loadtest import retrying
 from tests.deploy import checkout
 from tests.deploy.deployment import Deployment, runs_ray
 from tests.deploy.steps import STEP_TIMEOUT_S, until
-from tests.support import retrying
 
 MESSAGES, ACKED = 500, 200
 

@@ -7,10 +7,10 @@ import asyncio
 import shutil
 import time
 
+from loadtest import retrying
 from tests.deploy import checkout
 from tests.deploy.deployment import add_to_profile, remove_from_profile, runs_ray
 from tests.deploy.steps import admits, takes_clients, until
-from tests.support import retrying
 
 UPGRADE = "jetray upgrade cluster.yaml"
 NO_WHEELS = "export PIP_FIND_LINKS=/nonexistent"

@@ -3,8 +3,8 @@
 import asyncio
 import json
 
+from loadtest import retrying
 from tests.deploy.steps import until
-from tests.support import retrying
 
 SECRET = "a-planted-database-password"
 HANDLER = """

@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from loadtest import retrying
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import ROOT
 from loadtest.scenarios.streams import EVENTS
@@ -16,7 +17,6 @@ from tests.deploy import life_cycle, pools
 from tests.deploy.deployment import LINK_SECRET, PASSWORD, TOKENS, Deployment, runs_ray
 from tests.deploy.steps import CLIENT_PORT, STEP_TIMEOUT_S, admits, until
 from tests.deploy.wiretap import Wiretap
-from tests.support import retrying
 from tests.support.modes import is_open_to_others
 
 SHORT_STEPS = ["grow_and_move", "drain", "lose_the_head", "reboot"]

@@ -9,11 +9,12 @@ import msgspec
 import psutil
 import pytest
 
+from loadtest import retrying
 from loadtest.__main__ import LOCUST
 from loadtest.brokers import JETRAY, ROOT, JetrayUp
 from loadtest.scenarios.audit import AuditResult
 from loadtest.scenarios.streams import EVENTS
-from tests.support import retrying, tools
+from tests.support import tools
 from tests.support.waiting import eventually
 
 RECOVERY_TIMEOUT_S = 90

@@ -20,7 +20,7 @@ import psutil
 from jetray.workers import Reject, Settings
 from loadtest.brokers import JetrayUp
 from loadtest.processes import actors_of
-from tests.support.retrying import api, retry
+from loadtest.retrying import api, retry
 from tests.support.waiting import eventually
 from tests.workers.rig import TaskWorker
 
