@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from jetray.backup.storage.location import StoreDenied, StoreFailed
 
-_REQUEST = re.compile(r"Error performing [A-Z]+ (https?://)(?:\S*@)?([^/\s]+)(\S*)")
+_REQUEST = re.compile(r"Error performing [A-Z]+ (?:REDACTED|(https?://)(?:\S*@)?([^/\s]+)(\S*))")
 _STATUS = re.compile(r"non-2xx status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,64})</Code>")
 _SYSTEM_ERROR = re.compile(r'(?:message|error): "([^"]+)"')
@@ -38,8 +38,8 @@ def translated(error: Exception, url: str) -> Exception:
         if code:  # of a delete, or of the end of an upload, which fail with the status 200
             return StoreFailed(f"{url}: the store answered {code[1]}")
         return StoreFailed(f"{url}: {_without_secrets(text)}")
-    endpoint = request[1] + request[2]
-    if request[3].startswith(_METADATA_PATHS):
+    endpoint = request[1] + request[2] if request[1] else "the store"
+    if (request[3] or "").startswith(_METADATA_PATHS):
         return StoreFailed(f"{url}: found no credentials. Set {_CREDENTIALS[scheme]}")
     if "redirect without LOCATION" in text or (code and code[1] == "AuthorizationHeaderMalformed"):
         return StoreFailed(f"{url}: the bucket is in another region. Set AWS_REGION")
