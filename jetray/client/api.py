@@ -4,13 +4,14 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import TypeVar
 
 import nats.errors
 from msgspec import DecodeError, Struct, json
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 from jetray.client.errors import ClientError, Refused, Unavailable
 from jetray.protocol import subjects
@@ -25,6 +26,8 @@ FIRST_WAIT_S = 2.0  # for a reply; it doubles after each that is missed
 _FIRST_PAUSE_S = 0.005  # between tries; it doubles too
 _LONGEST_PAUSE_S = 0.25
 _DENIAL_POLL_S = 0.05
+_UNSUBSCRIBE_S = 0.05
+_SMALL_BUFFER_BYTES = 64 << 10  # below which nats-py does not wait, so a publish needs no timer
 
 _TEMPORARY = {
     errors.OUTCOME_UNKNOWN.err_code,
@@ -146,7 +149,13 @@ class Api:
         self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None
     ) -> None:
         try:
-            await self.client.publish(subject, data, reply, headers)
+            if self.client.pending_data_size + len(data) < _SMALL_BUFFER_BYTES:
+                await self.client.publish(subject, data, reply, headers)
+            else:
+                async with _within(self.timeout_s):
+                    await self.client.publish(subject, data, reply, headers)
+        except TimeoutError:
+            raise Unavailable(f"the connection took no data for {self.timeout_s:g} s") from None
         except nats.errors.Error as error:
             raise Interrupted(str(error)) from None
 
@@ -155,7 +164,7 @@ class Api:
     ) -> bytes:
         """Send one request, and return its reply's payload."""
         try:
-            async with self.sending([subject]):
+            async with self.sending([subject], self.timeout_s):
                 return (await self.client.request(subject, data, tries.wait_s, False, headers)).data
         except nats.errors.NoRespondersError:
             raise NoResponders(f"nothing answers on {subject!r}") from None
@@ -165,7 +174,7 @@ class Api:
             raise Interrupted(str(error)) from None
 
     @asynccontextmanager
-    async def sending(self, sent: list[str]) -> AsyncIterator[None]:
+    async def sending(self, sent: list[str], limit_s: float | None = None) -> AsyncIterator[None]:
         """End a block with `Denied` if the user may not publish to one of these subjects.
 
         The server then sends no reply, and nats-py only keeps its error as `last_error`.
@@ -176,14 +185,14 @@ class Api:
 
         def look() -> None:
             nonlocal denial, timer
-            if denial := self.denial(sent, earlier_error):
-                timeout.reschedule(loop.time())
-            else:
+            if not (denial := self.denial(sent, earlier_error)):
                 timer = loop.call_later(_DENIAL_POLL_S, look)
+            elif not timeout.expired():
+                timeout.reschedule(loop.time())
 
         timer = loop.call_later(_DENIAL_POLL_S, look)
         try:
-            async with asyncio.timeout(None) as timeout:
+            async with asyncio.timeout(limit_s) as timeout:
                 with Cancellation():
                     yield
         except TimeoutError:
@@ -266,14 +275,29 @@ class Api:
 
         inbox = self.client.new_inbox()
         try:
-            subscription = await self.client.subscribe(inbox + tail, cb=deliver)
+            async with AsyncExitStack() as stack:
+                async with _within(self.timeout_s):
+                    subscription = await self.client.subscribe(inbox + tail, cb=deliver)
+                    stack.push_async_callback(_unsubscribe, subscription)
+                yield inbox
+        except TimeoutError:
+            raise Unavailable(f"the connection took no data for {self.timeout_s:g} s") from None
         except nats.errors.Error as error:
             raise Interrupted(str(error)) from None
-        try:
-            yield inbox
-        finally:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+
+
+async def _unsubscribe(subscription: Subscription) -> None:
+    with suppress(TimeoutError, nats.errors.Error):
+        async with _within(_UNSUBSCRIBE_S):  # it is in nats-py's buffer by then
+            await subscription.unsubscribe()
+
+
+@asynccontextmanager
+async def _within(limit_s: float) -> AsyncIterator[None]:
+    """Limit a write. Once its buffer is full, nats-py waits for the socket with no timeout."""
+    async with asyncio.timeout(limit_s):
+        with Cancellation():
+            yield
 
 
 class Cancellation:

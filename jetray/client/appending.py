@@ -53,8 +53,14 @@ class Expected(Struct, frozen=True):
 
 
 class _Ack(Struct):
+    stream: str
     seq: int
     duplicate: bool = False
+
+
+def is_own_id(id: str) -> bool:
+    """Whether the client made this id, so that it shows when its first try began."""
+    return _OWN_ID.fullmatch(id) is not None
 
 
 class Append:

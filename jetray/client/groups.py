@@ -64,7 +64,7 @@ class Group:
         """Return the group's members, and its counts of keys, messages, values and outputs."""
         return await self._call("INFO", GroupInfo, None)
 
-    async def keys(self) -> AsyncIterator[KeyInfo]:
+    async def list_keys(self) -> AsyncIterator[KeyInfo]:
         """List the keys that have unfinished messages, parked ones first.
 
         The list comes in pages of 1,000. A key that changes between two may be missed or repeated.

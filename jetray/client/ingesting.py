@@ -192,10 +192,13 @@ class _Batch:
                         await api.publish(event.subject, event.data, reply, headers or None)
                 await asyncio.sleep(0)  # so that nats-py writes them while the next are prepared
                 await self._wait(prefix, self._has_room, _PING)
-        finally:
-            if not self._is_over() and api.client.is_connected:
-                with suppress(Interrupted):
+        except asyncio.CancelledError:
+            if api.client.is_connected and not api.client.pending_data_size:
+                with suppress(Interrupted):  # or else the stream ends the batch when it is idle
                     await self._control(prefix, _END)
+            raise
+        if not self._is_over():
+            await self._control(prefix, _END)
         await self._wait(prefix, self._is_over, _END)
         if self.stored < len(events):
             unstored = [event.subject for event in events[self.stored : self._sent]]

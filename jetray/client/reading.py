@@ -29,7 +29,7 @@ from jetray.protocol import headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import parse_time
 
-SINGLE_GETS = 6  # which take about as long as making and deleting a consumer
+SINGLE_GETS = 6  # before a consumer is worth making and deleting
 PAGE_MESSAGES = 4096
 PAGE_BYTES = 8 << 20
 CONSUMER_IDLE_S = 5  # after which the server deletes a consumer that the client could not
@@ -64,18 +64,18 @@ async def next_event(api: Api, subject: str, after: int, tries: Tries) -> Stored
 
 async def read(api: Api, subject: str, after: int) -> AsyncGenerator[StoredEvent, None]:
     if subject == ">":  # nats-server finds no last message for it, if the newest was deleted
-        end = (await api.info(api.tries())).state.last_seq
+        last, end = None, (await api.info(api.tries())).state.last_seq
     else:
-        end = await version(api, subject, api.tries())
-    pages, gets = _Pages(api, subject, end), 0
+        last = await _get(api, {"last_by_subj": subject}, api.tries())
+        end = last.sequence if last else 0
+    pages = _Pages(api, subject, end)
     try:
         while after < end:
-            page = await pages.fetch(after) if gets >= SINGLE_GETS else []
+            page = [last] if last and after + 1 == end else await pages.fetch(after)
             if not page:
-                event = await next_event(api, subject, after, api.tries())
-                if event is None:
+                if (event := await next_event(api, subject, after, api.tries())) is None:
                     return
-                page, gets = [event], gets + 1
+                page = [event]
             if page[-1].sequence >= end:
                 await pages.close()
             for event in page:
@@ -111,11 +111,13 @@ class _Pages:
         self._name = ""  # of the consumer, if there may be one
         self._creation: asyncio.Task[None] | None = None
         self._delivered = 0  # by that consumer
-        self._is_refused = False
+        self._gets_due = SINGLE_GETS  # before the next try with a consumer
+        self._failures = 0  # in a row
 
     async def fetch(self, after: int) -> list[StoredEvent]:
-        """Return the next messages after a sequence, or none if that fails for any reason."""
-        if self._is_refused or not self._api.client.is_connected:
+        """Return the next messages after a sequence, or none if the leader is to be asked."""
+        if self._gets_due or not self._api.client.is_connected:
+            self._gets_due = max(self._gets_due - 1, 0)
             return []
         try:
             if not self._name:
@@ -124,9 +126,13 @@ class _Pages:
                 await asyncio.shield(self._creation)  # so that `close` cannot overtake it
             page, is_healthy = await self._pull()
         except Refused:  # as by a WorkQueue stream, at `max_consumers`, or for a permission
-            page, is_healthy, self._is_refused = [], False, True
+            page, is_healthy, self._failures = [], False, 4
         except Interrupted:
             page, is_healthy = [], False
+        if page or is_healthy:
+            self._failures = 0
+        else:  # a failure may take seconds, so tries become rarer
+            self._gets_due, self._failures = 8**self._failures, min(self._failures + 1, 5)
         if not is_healthy:
             await self.close()
         return [event for event in page if event.sequence > after]

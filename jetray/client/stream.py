@@ -8,7 +8,7 @@ from nats.aio.client import Client
 
 from jetray.client import groups, ingesting, reading
 from jetray.client.api import Api, check_name
-from jetray.client.appending import Append, Expected
+from jetray.client.appending import Append, Expected, is_own_id
 from jetray.client.errors import Refused
 from jetray.client.events import (
     Appended,
@@ -28,7 +28,8 @@ class Stream:
     """One existing stream, used through a nats-py connection that the caller owns.
 
     It holds nothing that needs closing, and any number of tasks may share it. A call goes on
-    through reconnects and elections until the server has not answered for `timeout_s`.
+    through reconnects and elections for up to `timeout_s`. A read or an ingest has that long
+    for each step.
     """
 
     def __init__(self, client: Client, name: str, *, timeout_s: float = 30.0) -> None:
@@ -64,7 +65,7 @@ class Stream:
             check_header("id", id)
             if not 0 < len(id.encode()) <= ID_BYTES:
                 raise ValueError(f"an id must have 1 to {ID_BYTES} bytes")
-            if expected is None:
+            if expected is None and not is_own_id(id):
                 await self._require_duplicate_window()
         return await Append(self._api, batch, expected, id).run()
 

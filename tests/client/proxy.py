@@ -35,6 +35,8 @@ class Proxy:
         self._tasks = set()
         self.links = []
         self.is_down = False
+        self.is_reading = asyncio.Event()
+        self.is_reading.set()
 
     async def __aenter__(self):
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -43,6 +45,7 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._listener.close()
+        self.is_reading.set()
         for link in self.links:
             for writer in link.writers.values():
                 writer.transport.abort()
@@ -70,6 +73,7 @@ class Proxy:
         with suppress(OSError, asyncio.IncompleteReadError):
             while True:
                 frame = await read_frame(reader)
+                await self.is_reading.wait()
                 for rule in self._rules:
                     if rule[0] == direction and rule[1] in frame:
                         self._rules.remove(rule)

@@ -27,6 +27,7 @@ class Rig:
         return self
 
     async def __aexit__(self, *_):
+        self.proxy.is_reading.set()
         for info in await self.js.streams_info():
             await self.js.delete_stream(info.config.name)
         for client in self._clients:
@@ -40,10 +41,10 @@ class Rig:
         self._clients.append(await nats.connect(url, user=user, password=user, **options))
         return self._clients[-1]
 
-    async def create(self, name="S", **config):
+    async def create(self, name="S", storage="memory", **config):
         """Creates a stream, and returns it on a direct connection."""
         config = {"subjects": ["s.>"], "allow_atomic": True, "allow_batched": True, **config}
-        await self.js.add_stream(name=name, **config)
+        await self.js.add_stream(name=name, storage=storage, **config)
         return Stream(self.client, name)
 
     async def proxied(self, **options):

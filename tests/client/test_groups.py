@@ -46,13 +46,13 @@ async def test_info_and_keys_show_a_parked_key_among_more_than_a_page(rig):
         return (info.parked_keys, info.ready_keys) == (1, 1199)
 
     await eventually(counts)
-    keys = [key async for key in group.keys()]  # noqa: SIM118
+    keys = [key async for key in group.list_keys()]
     assert (keys[0].key, keys[0].state, len({key.key for key in keys})) == ("0", "parked", 1200)
 
 
 @on_jetray
 async def test_a_value_is_read_by_its_plain_key(rig):
-    stream = await rig.create()
+    stream = await rig.create(storage="file")
     group = await stream.create_group("g", key="tokens:2", state=True)
     await stream.append(events("a", order="é%20"))
     [message] = await (await rig.js.pull_subscribe_bind("g", "S")).fetch(1, timeout=30)

@@ -91,8 +91,8 @@ async def test_ids_make_a_repeat_harmless(rig):
     ids=["large", "no stream", "other stream", "denied"],
 )
 async def test_a_refused_event_ends_it_exactly_there(rig, place, bad, text):
-    await rig.create(max_msg_size=500, storage="memory")
-    await rig.create("OTHER", subjects=["other"], storage="memory")
+    await rig.create(max_msg_size=500)
+    await rig.create("OTHER", subjects=["other"])
     events = numbered(10)
     events[place] = bad
     with pytest.raises(IngestFailed, match=text) as raised:
@@ -118,11 +118,11 @@ async def test_the_client_waits_for_acks_and_asks_for_those_that_are_lost(
 ):
     monkeypatch.setattr(ingesting, "ACK_EVERY", 10)
     await rig.create()
-    held, pinged = rig.proxy.at("down", b'"seq":10,'), rig.proxy.at("up", b".4.$FI")
+    held, pinged = rig.proxy.at("down", b'"seq":10,'), rig.proxy.at("up", b".31.4.$FI")
     task = asyncio.create_task((await rig.proxied()).ingest(numbered(200)))
     link = await held
     await pinged
-    assert (await rig.state()).messages <= 1 + 10 * ingesting.OUTSTANDING_ACKS
+    assert (await rig.state()).messages <= 31
     link.lose("down")
     link.release("up")
     assert await task == Ingested(200, 200)

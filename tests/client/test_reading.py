@@ -135,7 +135,7 @@ async def test_a_missing_stream_is_not_an_empty_one(rig):
         await sequences(Stream(rig.client, "S"), "s.1.*")
     stream = await rig.create()
     assert await sequences(stream) == []
-    await stream.append(events("a", "b"))
+    await stream.append(events("a", "b", "c"))
     with pytest.raises(Refused, match="stream not found"):
         async for _ in stream.read():
             await rig.js.delete_stream("S")
