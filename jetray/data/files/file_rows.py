@@ -2,19 +2,20 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import pyarrow as pa
 from msgspec import Struct
 
-from jetray.data import limits
 from jetray.data.columns import BINARY
 from jetray.data.rows import HEADER
 
 LINE_CHARACTERS = 128 << 20  # in one line or one cell: a message of 64 MiB fits, in base64
 
+T = TypeVar("T")
+U = TypeVar("U")
 Fields = Sequence[tuple[str, str]]
 
 
@@ -49,27 +50,15 @@ class FileRows(Struct):
     progress: float  # how much of the file has been read, from 0 to 1
 
 
-# A place, a subject, header fields or a whole block, a payload, and whether that is the whole row.
-Row = tuple[int, bytes, Fields | bytes, bytes, bool]
-
-
-def in_batches(file: BinaryIO, rows: Iterable[Row]) -> Iterator[FileRows]:
-    """Gather the rows of a text file into batches that fit a round of publishes."""
-    batch: list[Row] = []
-    size_bytes = 0
-    for row in rows:
-        batch.append(row)
-        _, subject, headers, payload, _ = row
-        size_bytes += len(subject) + len(payload) + (len(repr(headers)) if headers else 0)
-        if len(batch) >= limits.ROUND_MESSAGES or size_bytes >= limits.ROUND_BYTES:
-            yield _gather(file, batch)
-            batch, size_bytes = [], 0
-    if batch:
-        yield _gather(file, batch)
-
-
-def _gather(file: BinaryIO, rows: Sequence[Row]) -> FileRows:
-    places, subjects, headers, payloads, is_json = zip(*rows, strict=True)
+def text_rows(
+    file: BinaryIO,
+    places: Sequence[int],
+    subjects: Sequence[bytes],
+    headers: Sequence[Fields | bytes],
+    payloads: Sequence[bytes],
+    is_json: bool,
+) -> FileRows:
+    """Make rows of what was just read from a text file. Headers are fields, or a whole block."""
     columns: dict[str, Any] = {
         "subject": pa.array(subjects, BINARY),
         "data": pa.array(payloads, BINARY),
@@ -80,7 +69,18 @@ def _gather(file: BinaryIO, rows: Sequence[Row]) -> FileRows:
         columns["headers"] = pa.array(fields, pa.list_(HEADER))
         columns["block"] = pa.array(blocks, BINARY)
     progress = os.lseek(file.fileno(), 0, os.SEEK_CUR) / max(os.fstat(file.fileno()).st_size, 1)
-    return FileRows(places, pa.record_batch(columns), is_json[0], progress)
+    return FileRows(places, pa.record_batch(columns), is_json, progress)
+
+
+def convert(function: Callable[[T], U], values: Iterable[T], places: Sequence[int]) -> list[U]:
+    """Apply a function to each row's value. Its `ValueError` becomes a `BadFile` at that row."""
+    results: list[U] = []
+    try:
+        for value in values:
+            results.append(function(value))
+    except ValueError as error:
+        raise BadFile(places[len(results)], str(error)) from None
+    return results
 
 
 def text_lines(file: BinaryIO, encoding: str | None) -> Iterator[str]:

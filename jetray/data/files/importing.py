@@ -7,7 +7,7 @@ which of the two it wants.
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,12 +15,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_128
 
+from jetray import files
 from jetray.data import limits
 from jetray.data.connection import Connection, retrying
 from jetray.data.errors import StreamError
 from jetray.data.files.file_rows import ReadOptions
 from jetray.data.files.input_file import Batch, InputFile
 from jetray.data.files.journal import Journal, Record, row_hashes
+from jetray.data.files.spool import Spool
 from jetray.data.files.storing import Storer, settle
 from jetray.data.ranges import resolve_range
 from jetray.data.reader import read_messages
@@ -67,18 +69,22 @@ class FileImport:
         info = await self._writable_info(connection)
         journal = Journal(self._records, info)
         records = journal.records()
-        with self._path.open("rb") as file:
+        path = str(self._path.resolve())
+        if any(each.path == path and journal.is_running(each) for each in records):
+            raise StreamError("another import of the same file is running")
+        files.make_private_directory(self._records)
+        with self._path.open("rb") as file, closing(Spool(self._records)) as spool:
             max_payload = connection.client.max_payload
             source = InputFile(file, self._path, self._options, info.config, max_payload)
             lengths = {each.done for each in records} | {start if isinstance(start, int) else 0}
-            contents = await self._check(source, lengths, progress)
+            contents = await self._check(source, spool, lengths, progress)
             digest = contents.digests[contents.rows]
             with journal.locked(digest):
                 if journal.find(digest) not in (None, *records):
                     raise StreamError("another import of the same rows has just ended")
                 info = await self._writable_info(connection, info.created)
                 record = Record(
-                    path=str(self._path.resolve()),
+                    path=path,
                     file_digest=digest,
                     file_rows=contents.rows,
                     first_hash=contents.first_hash,
@@ -93,7 +99,8 @@ class FileImport:
                     record.digest = contents.digests[start]
                 self.record, self.left_out = record, record.done + len(record.stored)
                 if contents.rows:
-                    await self._store(Storer(connection, info, journal, record), source, progress)
+                    batches = spool.batches() if spool.is_whole else source.batches()
+                    await self._store(Storer(connection, info, journal, record), batches, progress)
 
     async def _writable_info(self, connection: Connection, created: str = "") -> StreamInfo:
         stream = self._stream
@@ -104,10 +111,13 @@ class FileImport:
             raise StreamError(f"stream {stream} has no_ack, so it would not say what it has stored")
         return info
 
-    async def _check(self, source: InputFile, lengths: set[int], progress: Progress) -> _Contents:
+    async def _check(
+        self, source: InputFile, spool: Spool, lengths: set[int], progress: Progress
+    ) -> _Contents:
         """Read the whole file, and hash its start at each of the lengths and at its end."""
         contents, digest = _Contents(), xxh3_128()
         for batch in source.checked_batches():
+            spool.add(batch)
             contents.rows = batch.start + len(batch.hashes)
             for length in (each for each in lengths if batch.start <= each < contents.rows):
                 shorter = digest.copy()
@@ -196,9 +206,8 @@ class FileImport:
                 return await digest_of_last(contents.rows) == contents.digests[contents.rows]
         return False
 
-    async def _store(self, storer: Storer, source: InputFile, progress: Progress) -> None:
+    async def _store(self, storer: Storer, batches: Iterator[Batch], progress: Progress) -> None:
         try:
-            batches = source.batches()
             batch = next(batches, None)
             while batch:
                 progress("Storing", batch.progress)

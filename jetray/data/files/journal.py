@@ -77,13 +77,15 @@ class Journal:
     def find(self, file_digest: str) -> Record | None:
         return self._read(self._path(file_digest))
 
+    def is_running(self, record: Record) -> bool:
+        return files.is_locked(self._path(record.file_digest).with_suffix(".lock"))
+
     def save(self, record: Record) -> None:
         files.replace_file(self._path(record.file_digest), json.encode(record))
 
     @contextmanager
     def locked(self, file_digest: str) -> Iterator[None]:
         """Keep out other imports of the same rows. Raises `StreamError` if one is running."""
-        files.make_private_directory(self._directory)
         with open(
             self._path(file_digest).with_suffix(".lock"), "w", opener=files.open_private
         ) as f:

@@ -11,7 +11,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from jetray.client.events import token
-from jetray.data.files.file_rows import BadFile, ReadOptions
+from jetray.data.files.file_rows import BadFile, ReadOptions, convert
 
 # The part of a message that each column holds. `backup cat` prints `seq` and `payload`.
 _PARTS = {
@@ -31,8 +31,6 @@ _PARTS = {
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _NAMES_SHOWN = 12
 
-_token = lru_cache(4096)(token)
-
 
 class Layout(Struct, frozen=True):
     """Which columns make each part of a message, by their positions."""
@@ -45,14 +43,24 @@ class Layout(Struct, frozen=True):
     data: int | None  # None if the payload is the whole row, as JSON
     base64_columns: set[int]
 
-    def subject_of(self, values: Sequence[bytes]) -> bytes:
-        """Fill in the values of `subject_columns`. Raises `ValueError` if one is empty."""
+    def subjects(self, columns: Sequence[list[bytes]], places: Sequence[int]) -> list[bytes]:
+        """Build each row's subject from the values of `subject_columns`. Raises `BadFile`."""
         parts = []
-        for column, value in zip(self.subject_columns, values, strict=True):
-            if not value:
-                raise ValueError(f"its {self.names[column]} is empty, so it has no subject")
-            parts.append(value if column == self.subject else _token(value.decode()).encode())
-        return self.subject_form % tuple(parts)
+        for column, values in zip(self.subject_columns, columns, strict=True):
+            if b"" in values:
+                place = places[values.index(b"")]
+                raise BadFile(place, f"its {self.names[column]} is empty, so it has no subject")
+            parts.append(values if column == self.subject else convert(_token, values, places))
+        if not parts:
+            return [self.subject_form % ()] * len(places)
+        if self.subject_form == b"%b":
+            return parts[0]
+        return [*map(self.subject_form.__mod__, zip(*parts, strict=True))]
+
+
+@lru_cache(4096)
+def _token(value: bytes) -> bytes:
+    return token(value.decode()).encode()
 
 
 def find_layout(names: Sequence[str], options: ReadOptions, place: int) -> Layout:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 from jetray.data import limits
 from jetray.data.columns import BINARY, Column, first_true
 from jetray.data.errors import StreamError
-from jetray.data.files.file_rows import BadFile, FileRows, ReadOptions
+from jetray.data.files.file_rows import BadFile, FileRows, ReadOptions, convert
 from jetray.data.files.layout import Layout, find_layout
 from jetray.data.files.text_parts import from_base64
 from jetray.data.outgoing import as_json
@@ -101,18 +102,8 @@ def _batches(parquet: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 
 
 def _table(rows: pa.RecordBatch, layout: Layout, places: range) -> pa.RecordBatch:
-    columns: dict[str, Any] = {}
-    if layout.subject_form == b"%b" and layout.subject_columns == [layout.subject]:
-        columns["subject"] = _bytes(rows, layout, layout.subject_columns[0], places)
-    else:
-        values = [_bytes(rows, layout, at, places).to_pylist() for at in layout.subject_columns]
-        subjects = []
-        for place, *row in zip(places, *values, strict=True):
-            try:
-                subjects.append(layout.subject_of(row))
-            except ValueError as error:
-                raise BadFile(place, str(error)) from None
-        columns["subject"] = pa.array(subjects, BINARY)
+    values = [_bytes(rows, layout, at, places).to_pylist() for at in layout.subject_columns]
+    columns: dict[str, Any] = {"subject": pa.array(layout.subjects(values, places), BINARY)}
     if layout.headers in layout.base64_columns:
         columns["block"] = _bytes(rows, layout, layout.headers, places)
     elif layout.headers is not None:
@@ -142,12 +133,6 @@ def _bytes(rows: pa.RecordBatch, layout: Layout, at: int, places: range) -> Colu
                 + ": pass --as-json to store each whole row as JSON" * (at == layout.data),
             ) from None
         column = column.cast(pa.large_string()).cast(BINARY)
-    if at not in layout.base64_columns:
-        return column
-    decoded = []
-    for place, value in zip(places, column.to_pylist(), strict=True):
-        try:
-            decoded.append(from_base64(value, name))
-        except ValueError as error:
-            raise BadFile(place, str(error)) from None
-    return pa.array(decoded, BINARY)
+    if at in layout.base64_columns:
+        return pa.array(convert(partial(from_base64, name), column.to_pylist(), places), BINARY)
+    return column

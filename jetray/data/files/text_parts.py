@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 
 import pyarrow as pa
-from msgspec import DecodeError, json
+from msgspec import DecodeError, Raw, json
 
 from jetray.data.columns import Column
 from jetray.data.files.file_rows import Fields
@@ -50,10 +50,10 @@ def header_values(block: bytes) -> HeaderValues | None:
     return values
 
 
-def header_fields(document: bytes | memoryview | str) -> Fields:
+def header_fields(document: bytes | Raw) -> Fields:
     """Parse headers from JSON. A single value needs no list. Raises `ValueError`."""
     try:
-        headers = _decode_headers(document) or {}
+        headers = (_decode_headers(document) if document else None) or {}
     except DecodeError as error:
         raise ValueError(f'its headers are not like {{"Name": ["value"]}}: {error}') from None
     return [
@@ -67,7 +67,7 @@ def to_base64(value: bytes) -> str:
     return binascii.b2a_base64(value, newline=False).decode()
 
 
-def from_base64(text: bytes, name: str) -> bytes:
+def from_base64(name: str, text: bytes) -> bytes:
     try:
         return binascii.a2b_base64(text, strict_mode=True)
     except binascii.Error as error:

@@ -3,13 +3,11 @@
 import json
 import os
 import pty
-import signal
 import stat
 import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
-import pytest
 
 from jetray.data.rows import SCHEMA
 from tests.client.proxy import Proxy
@@ -87,36 +85,39 @@ async def test_a_full_disk_leaves_the_old_file(jetray_server, tmp_path):
         assert sorted(disk.path.iterdir()) == before
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-async def test_a_stopped_export_leaves_nothing_under_its_name(jetray_server, number):
+async def test_a_terminal_gets_a_bar_and_a_stopped_export_leaves_nothing(
+    jetray_server, monkeypatch
+):
     stream = await Stream.create(jetray_server, allow_direct=True)
     await stream.add((b"s.a", b"", b"1"))
-    async with Proxy(jetray_server.port) as proxy:
-        held = proxy.at("up", b"DIRECT.GET")
-        process = await start_jetray(proxy, "export S s.parquet")
-        await held
-        process.send_signal(number)
-        output, _ = await process.communicate()
-    if number == signal.SIGTERM:
-        assert output == b"Error: interrupted\n  Nothing was written.\n" and os.listdir() == []
-    else:
-        assert [name[0] for name in os.listdir()] == ["."]
-        await jetray(jetray_server, "export S s.parquet")
-        assert os.listdir() == ["s.parquet"]
-
-
-async def test_only_a_terminal_gets_a_progress_bar(jetray_server, monkeypatch):
-    await six_messages(jetray_server)
-    assert await jetray(jetray_server, "export S a.csv") == "a.csv: 6 messages of S\n"
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
+    os.set_blocking(ours, False)
+    shown = bytearray()
     with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
-        process = await start_jetray(jetray_server, "export S b.csv", stderr=terminal)
-        await process.communicate()
-        os.set_blocking(ours, False)
-        shown = bytearray()
-        await eventually(lambda: shown.extend(screen.read() or b"") or b"100%" in shown)
-    assert b"Exporting S" in shown
+
+        def shows(text):
+            shown.extend(screen.read() or b"")
+            return text in shown
+
+        async with Proxy(jetray_server.port) as proxy:
+            held = proxy.at("up", b"DIRECT.GET")
+            process = await start_jetray(proxy, "export S s.parquet", stderr=terminal)
+            await held
+            await eventually(lambda: shows(b"Exporting S"))
+            [hidden] = os.listdir()
+            # Another export leaves the hidden file of a running one alone.
+            assert (
+                await jetray(jetray_server, "export S s.parquet") == "s.parquet: 1 message of S\n"
+            )
+            assert sorted(os.listdir()) == [hidden, "s.parquet"]
+            process.terminate()
+            await eventually(lambda: shows(b"interrupted\r\n  Nothing was written."))
+            assert await process.wait() == 1
+    assert os.listdir() == ["s.parquet"]
+    Path(hidden).touch()  # as if it had been killed
+    await jetray(jetray_server, "export S s.parquet --force")
+    assert os.listdir() == ["s.parquet"]
 
 
 async def test_the_commands_import_no_ray_and_name_a_missing_extra(jetray_server):

@@ -1,13 +1,14 @@
 """An import stores each row once: after a mistake, a failure or a second run too."""
 
 import asyncio
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
 from jetray.data import limits
-from jetray.data.files import journal
+from jetray.data.files import journal, spool
 from tests.client.proxy import Proxy
 from tests.data.files.rig import Stream, block, jetray, start_jetray, write_numbers
 
@@ -142,7 +143,10 @@ async def stop_at_row_14(server, stream, number):
         process = await start_jetray(proxy, IMPORT)
         link, _ = await acks, await rows
         await stream.reaches(13)
-        assert "same rows is running" in await jetray(server, f"{IMPORT} --again", fails=True)
+        assert "same file is running" in await jetray(server, f"{IMPORT} --again", fails=True)
+        write_numbers(range(25), "copy.csv")
+        output = await jetray(server, "import S copy.csv --subject s.n --again", fails=True)
+        assert "same rows is running" in output
         process.send_signal(number)
         if number != signal.SIGKILL:
             link.release("up")
@@ -153,24 +157,23 @@ async def stop_at_row_14(server, stream, number):
 async def test_a_killed_import_is_resumed_without_doubles(jetray_server):
     stream = await Stream.create(jetray_server)
     await stop_at_row_14(jetray_server, stream, signal.SIGKILL)
+    shutil.copytree("home", "after_the_kill")
     assert "Rows 1 to 13 of 25 are stored" in await jetray(jetray_server, IMPORT, fails=True)
     await jetray(jetray_server, f"{IMPORT} --resume")
     assert await stream.numbers() == [*range(25)]
+
+    # Had the messages been removed meanwhile, it would not have guessed.
+    shutil.copytree("after_the_kill", "home", dirs_exist_ok=True)
+    await stream.client.api("STREAM.PURGE.S")
+    output = await jetray(jetray_server, f"{IMPORT} --resume", fails=True)
+    assert "--skip 0 to risk doubles, or --skip 25 to risk leaving rows out" in output
+    assert (await stream.state())["messages"] == 0
 
 
 async def test_ctrl_c_waits_for_the_acks_in_flight(jetray_server):
     stream = await Stream.create(jetray_server)
     output = await stop_at_row_14(jetray_server, stream, signal.SIGINT)
     assert "interrupted\n  Rows 1 to 25 of 25 are stored." in output
-
-
-async def test_resume_does_not_guess_when_messages_have_been_removed(jetray_server):
-    stream = await Stream.create(jetray_server)
-    await stop_at_row_14(jetray_server, stream, signal.SIGKILL)
-    await stream.client.api("STREAM.PURGE.S")
-    output = await jetray(jetray_server, f"{IMPORT} --resume", fails=True)
-    assert "--skip 0 to risk doubles, or --skip 25 to risk leaving rows out" in output
-    assert (await stream.state())["last_seq"] == 13
 
 
 async def test_no_row_is_dropped_for_its_id_in_silence(server):
@@ -195,7 +198,10 @@ async def test_no_row_is_dropped_for_its_id_in_silence(server):
     assert [each[1] for each in await stream.messages()] == blocks
 
 
-async def test_a_file_that_changes_after_its_check_is_not_stored_further(jetray_server):
+async def test_a_file_that_changes_after_its_check_is_not_stored_further(
+    jetray_server, monkeypatch
+):
+    monkeypatch.setattr(spool, "SPOOL_BYTES", 2000)  # so that it is read twice
     stream = await Stream.create(jetray_server)
     write_numbers(range(45))
     async with Proxy(jetray_server.port) as proxy:

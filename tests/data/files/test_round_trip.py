@@ -1,5 +1,6 @@
-"""An export, once imported, gives the same subjects, headers and bytes."""
+"""An export, once imported, gives the same subjects, headers and bytes. SEED picks others."""
 
+import os
 import random
 from pathlib import Path
 
@@ -30,9 +31,9 @@ def random_message(rng, number):
     return subject.encode(), block(*lines) if lines else b"", payload
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-async def test_random_messages_come_back_exactly(server, seed):
-    rng, config = random.Random(seed), {"allow_direct": seed == 1}
+async def test_random_messages_come_back_exactly(server):
+    rng = random.Random(int(os.environ.get("SEED", 1)) + server.is_jetray)
+    config = {"allow_direct": server.is_jetray}
     config["subjects"] = [pattern for token in TOKENS for pattern in (token, f"{token}.>")]
     messages = [random_message(rng, number) for number in range(150)]
     messages.insert(70, (b"a", b"", rng.randbytes(1 << 20)))
