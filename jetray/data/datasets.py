@@ -69,7 +69,7 @@ def write_stream(
 
     A row goes to `subject`, or else to that of its `subject` column. Its `data` and `headers`
     columns make the message, and without `data` the row is written as JSON. With a `concurrency`
-    above 1, that many tasks write at once, and only each block keeps its order.
+    above 1, that many tasks write at once, and only each task keeps its order.
 
     Raises `StreamError`, which says how many rows were stored. Each call is a new write.
     """

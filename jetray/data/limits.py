@@ -3,12 +3,13 @@
 PAGE_MESSAGES = 16_384  # in the answer to one pull or direct get
 PAGE_BYTES = 8 << 20  # the same; a larger message comes alone
 GETS_IN_FLIGHT = 256  # where each message needs a request of its own
-TASK_BYTES = 32 << 20  # that a read task is meant to get
+READ_TASK_BYTES = 32 << 20  # that a read task is meant to get
 BLOCK_BYTES = 64 << 20  # that it holds at most, before it yields them
 MIN_TASK_MESSAGES = 10_000  # a smaller read task costs more to start than to run
 CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader that was killed
 
-ENCODED_ROWS = 32_768  # that a write task checks and encodes at a time
+WRITE_TASK_BYTES = 16 << 20  # that a write task gets at least, if there are that many
+ENCODED_BYTES = 8 << 20  # of rows that it checks and encodes at a time
 ROUND_MESSAGES = 16_384  # that a writer has in flight
 ROUND_BYTES = 4 << 20  # the same; a larger message goes alone
 SUBJECT_BYTES = 4000  # with its reply subject and sizes, it fits a default protocol line

@@ -127,13 +127,23 @@ def header_blocks(column: Column) -> Column:
 def _as_lists(column: Column) -> Column:
     """Return headers as lists of names and values, with no null list."""
     kind = column.type
-    if pa.types.is_struct(kind) or pa.types.is_map(kind):  # what Ray Data makes of a dict
-        pairs = (row.items() if isinstance(row, dict) else row or () for row in column.to_pylist())
-        column = [[pair for pair in row if pair[1] is not None] for row in pairs]
     try:
-        headers = pa.array(column, _HEADERS) if isinstance(column, list) else column.cast(_HEADERS)
-    except (pa.ArrowNotImplementedError, pa.ArrowTypeError, pa.ArrowInvalid):
+        if pa.types.is_map(kind):
+            entries = pa.StructArray.from_arrays(column.values.flatten(), HEADER.names)
+            column = pa.ListArray.from_arrays(column.offsets, entries)
+        elif not pa.types.is_struct(getattr(kind, "value_type", pa.null())):
+            column = pa.array(map(_pairs, column.to_pylist()), _HEADERS, size=len(column))
+        headers = column.cast(_HEADERS)
+    except (TypeError, ValueError, pa.ArrowNotImplementedError):
         raise StreamError(
-            f"the column headers holds {kind}, not a dict of texts or a list of names and values"
+            f"the column headers holds {kind}, not dicts of texts or lists of names and values"
         ) from None
     return headers.fill_null(pa.scalar([], _HEADERS)) if headers.null_count else headers
+
+
+def _pairs(headers: Any) -> list[Any]:
+    """Return one row's headers, in any form that a user or Ray Data's conversions give them."""
+    if isinstance(headers, dict):  # Ray Data gives each row every name that any row has
+        return [pair for pair in headers.items() if pair[1] is not None]
+    pairs = () if headers is None else headers
+    return [each if isinstance(each, dict | str) else tuple(each) for each in pairs]

@@ -12,7 +12,7 @@ from jetray.data.errors import StreamError
 TIME = pa.timestamp("ns", "UTC")
 HEADER = pa.struct([("name", pa.string()), ("value", pa.string())])
 
-# Headers are a list, since a map would lose repeated names and their order on the way to Python.
+# Headers are a list, since a name may repeat, which most readers of Parquet refuse in a map.
 SCHEMA = pa.schema(
     [
         pa.field("sequence", pa.int64()),

@@ -5,7 +5,7 @@ from importlib import import_module
 import click
 
 MEASUREMENTS = (
-    "backlogs backup batches connections costs kv recovery scaling sources startup tls totals"
+    "backlogs backup batches connections costs data kv recovery scaling sources startup tls totals"
     " values"
 )
 

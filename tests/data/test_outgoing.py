@@ -33,6 +33,8 @@ def test_a_given_subject_replaces_the_column_and_text_is_utf8():
     "headers",
     [
         [[{"name": "A", "value": "1"}], [], None],
+        [[["A", "1"]], [], None],
+        pa.array([[("B", "2")], [("A", "1")], [], None], pa.map_(pa.string(), pa.string()))[1:],
         [{"A": "1", "B": None}, {}, None],
         pa.array([[("A", "1")], [], None], pa.map_(pa.string(), pa.string())),
         pa.array([[], [{"value": "1", "name": "A"}], [], None])[1:],
@@ -84,6 +86,9 @@ def test_a_row_without_data_is_json_of_all_but_the_subject_that_it_goes_to():
         ({"subject": ["ok", None]}, "subject is null"),
         ({"data": [b"", None]}, "data is null"),
         ({"data": [1, 2]}, "data holds int64, not text or bytes"),
+        ({"headers": [["ab"], []]}, "headers holds list"),
+        ({"headers": ["ab", ""]}, "headers holds string"),
+        ({"headers": [{"A": 1}, {}]}, "headers holds struct"),
         ({"headers": [1, 2]}, "headers holds int64"),
         ({"headers": [{"A": "1\r\nNats-Rollup: all"}, {}]}, "header 'A' is null or has a line"),
         ({"headers": [{"A": "1\n"}, {}]}, "header 'A' is null or has a line break"),

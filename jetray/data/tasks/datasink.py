@@ -1,6 +1,6 @@
 """The Ray Data datasink of a stream, whose retried tasks store nothing twice and lose nothing.
 
-A task records each round with the `WriteProgress` actor before it sends it. A retry skips the rows
+A task records each round with the `ProgressKeeper` before it sends it. A retry skips the rows
 that are stored, and lets the writer settle the round in doubt. That is right only if the retry has
 the same rows, so it first compares their digest.
 """
@@ -9,7 +9,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 import pyarrow as pa
 import ray
@@ -17,20 +17,21 @@ import xxhash
 from ray.data import Dataset, Datasink
 from ray.data.block import Block, BlockAccessor
 from ray.data.datasource import WriteResult
-from ray.exceptions import RayActorError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import RayError, RayTaskError
 
+from jetray.data import limits
 from jetray.data.columns import compute, contents, join
 from jetray.data.connection import Connection
 from jetray.data.errors import StreamError
-from jetray.data.limits import ENCODED_ROWS
 from jetray.data.outgoing import to_messages
 from jetray.data.rows import SCHEMA
 from jetray.data.tasks.access import Access
-from jetray.data.tasks.progress import Progress, WriteProgress
+from jetray.data.tasks.progress import Progress, progress_keeper
 from jetray.data.writer import Round, StreamWriter, new_write_id
 
 _log = logging.getLogger(__name__)
+
+_FORGOTTEN = "a task had to stop, since the actor that keeps its progress no longer knows it"
 
 
 class _TaskContext(Protocol):
@@ -40,26 +41,30 @@ class _TaskContext(Protocol):
 class StreamDatasink(Datasink[int]):
     """One write to a stream. A task returns how many of its rows a later one overtook."""
 
-    def __init__(
-        self, access: Access, stream: str, created: str, subject: str | None, progress: Any
-    ) -> None:
-        self.access, self.stream, self.created = access, stream, created
-        self.subject, self.progress = subject, progress
+    def __init__(self, access: Access, stream: str, created: str, subject: str | None) -> None:
+        self.access, self.stream, self.created, self.subject = access, stream, created, subject
         self.write_id = new_write_id()
+        self.keeper = progress_keeper()
+        self.written = 0  # rows, once the write is complete
 
     def get_name(self) -> str:
         return f"Stream({self.stream})"
 
+    @property
+    def min_bytes_per_write(self) -> int:
+        """Have Ray Data join small blocks. It then makes the rows in tasks other than the write's.
+
+        So a retried write task gets the same stored blocks, unless those were lost too.
+        """
+        return limits.WRITE_TASK_BYTES
+
     def write(self, blocks: Iterable[Block], ctx: _TaskContext) -> int:
+        tables = [BlockAccessor.for_block(block).to_arrow() for block in blocks]
         attempt = _Attempt(self, ctx.task_idx)
-        for block in blocks:
-            table = BlockAccessor.for_block(block).to_arrow()
-            if len(table):
-                self.access.run_in_task(partial(attempt.write, table=table))
-        attempt.check_complete()
-        return attempt.overtaken
+        return self.access.run_in_task(partial(attempt.write, tables=tables))
 
     def on_write_complete(self, write_result: WriteResult[int]) -> None:
+        self.written = int(write_result.num_rows)
         if overtaken := sum(write_result.write_returns):
             _log.warning(
                 "stream %s stored %d rows after later ones, since they had to be sent again",
@@ -77,19 +82,20 @@ class _Attempt:
         self._in_doubt: list[pa.RecordBatch] = []
         self._digest = xxhash.xxh3_128()
         self._rows = 0  # in the digest
-        self.overtaken = 0
-        self._number, self._earlier, age_s = ray.get(sink.progress.begin.remote(task))
+        begun = ray.get(sink.keeper.begin.remote(sink.write_id, task))
+        if begun is None:
+            raise StreamError(_FORGOTTEN)
+        self._number, self._earlier, age_s = begun
         self._earlier_sent_s = time.monotonic() - age_s
 
-    async def write(self, connection: Connection, table: pa.Table) -> None:
+    async def write(self, connection: Connection, tables: list[pa.Table]) -> int:
+        """Store the rows that earlier attempts have not, and return how many were overtaken."""
         sink = self._sink
         write_id = f"{sink.write_id}.{self._task}"
         writer = await StreamWriter.open(connection, sink.stream, write_id, sink.created)
-        is_recorded = True
-        for messages in _encoded(table, sink.subject):
+        for messages in _joined(_encoded(tables, sink.subject)):
             if self._rows < self._earlier.sent:
                 messages = await self._skip_sent(writer, messages)
-                is_recorded = self._rows < self._earlier.sent
             writer.next_row = first_row = self._rows
             for round_ in writer.rounds(messages):
                 self._add_to_digest(
@@ -97,14 +103,11 @@ class _Attempt:
                 )
                 await self._record(round_.first_row, round_.after_sequence)
                 await writer.store(round_)
-                is_recorded = False
-        if not is_recorded:
-            await self._record(self._rows, writer.last_sequence)
-        self.overtaken += writer.overtaken
-
-    def check_complete(self) -> None:
+            if self._rows >= self._earlier.sent:
+                await self._record(self._rows, writer.last_sequence)
         if self._rows < self._earlier.sent:
             raise self._other_rows()
+        return writer.overtaken
 
     async def _skip_sent(self, writer: StreamWriter, messages: pa.RecordBatch) -> pa.RecordBatch:
         """Pass over what earlier attempts sent, and return the other messages."""
@@ -134,13 +137,14 @@ class _Attempt:
 
     async def _record(self, stored: int, after_sequence: int) -> None:
         progress = Progress(stored, self._rows, self._digest.digest(), after_sequence)
-        if not await self._sink.progress.record.remote(self._task, self._number, progress):
-            raise StreamError("the write has ended, or Ray has started this task again")
+        sink = self._sink
+        if not await sink.keeper.record.remote(sink.write_id, self._task, self._number, progress):
+            raise StreamError(_FORGOTTEN)
 
     def _other_rows(self) -> StreamError:
         return StreamError(
             "a retried task was given other rows than before, or in another order, so going on"
-            " would lose some or store some twice. Call materialize() on the dataset first"
+            " would lose some or store some twice"
         )
 
 
@@ -155,46 +159,62 @@ def write_dataset(
             writer.prepare(to_messages(pa.record_batch({"data": [b""]}), subject))
         return writer.created
 
-    created = access.run_in_driver(check)
-    # On the driver's node, the actor is lost only with the write itself.
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-    progress: Any = ray.remote(WriteProgress).options(num_cpus=0, scheduling_strategy=here).remote()
+    sink = StreamDatasink(access, stream, access.run_in_driver(check), subject)
+    ray.get(sink.keeper.open.remote(sink.write_id))
     options = dataset.context.execution_options
     was_ordered = options.preserve_order
     # This also keeps Ray Data from running a finished task again under another index.
     options.preserve_order = True
     try:
-        sink = StreamDatasink(access, stream, created, subject, progress)
         dataset.write_datasink(sink, concurrency=concurrency)
-        stored: int = ray.get(progress.close.remote())[0]
-        return stored
     except BaseException as error:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, StreamError):
-            raise StreamError(f"{cause}. {_outcome(progress, stream)}") from None
-        error.add_note(_outcome(progress, stream))
+            raise StreamError(f"{cause}. {_close_failed(sink)}") from None
+        error.add_note(_close_failed(sink))
         raise
     finally:
         options.preserve_order = was_ordered
-        ray.kill(progress)
+    sink.keeper.close.remote(sink.write_id)
+    return sink.written
 
 
-def _outcome(progress: Any, stream: str) -> str:
+def _close_failed(sink: StreamDatasink) -> str:
+    """Stop the tasks of a write that has failed, and say what it has stored."""
     try:
-        stored, sent = ray.get(progress.close.remote())
-    except RayActorError:
-        return f"It is not known how many rows this write has stored in {stream}."
+        totals = ray.get(sink.keeper.close.remote(sink.write_id), timeout=limits.SILENCE_S)
+    except RayError:
+        totals = None
+    if totals is None:
+        return f"It is not known how many rows this write has stored in {sink.stream}."
+    stored, sent = totals
     count = f"{stored:,}" if stored == sent else f"between {stored:,} and {sent:,}"
-    return f"This write has stored {count} rows in {stream}."
+    return f"This write has stored {count} rows in {sink.stream}."
 
 
-def _encoded(table: pa.Table, subject: str | None) -> Iterator[pa.RecordBatch]:
-    others = [name for name in table.column_names if name not in SCHEMA.names]
-    if "data" in table.column_names and others:
-        raise StreamError(
-            f"the column data is the whole payload, so {', '.join(others)} would be lost: drop"
-            " them, or rename data to have each row written as JSON"
-        )
-    for start in range(0, len(table), ENCODED_ROWS):
-        for rows in table.slice(start, ENCODED_ROWS).combine_chunks().to_batches():
+def _encoded(tables: list[pa.Table], subject: str | None) -> Iterator[pa.RecordBatch]:
+    """Yield the rows as messages, a bounded number at a time."""
+    for table in filter(len, tables):
+        others = [name for name in table.column_names if name not in SCHEMA.names]
+        if "data" in table.column_names and others:
+            raise StreamError(
+                f"the column data is the whole payload, so {', '.join(others)} would be lost: drop"
+                " them, or rename data to have each row written as JSON"
+            )
+        fitting = len(table) * limits.ENCODED_BYTES // max(table.nbytes, 1)
+        for rows in table.to_batches(min(max(fitting, 1), 2 * limits.ROUND_MESSAGES)):
             yield to_messages(rows, subject)
+
+
+def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Join small batches, so that each fills a round."""
+    parts: list[pa.RecordBatch] = []
+    count = size_bytes = 0
+    for batch in batches:
+        parts.append(batch)
+        count, size_bytes = count + len(batch), size_bytes + batch.nbytes
+        if count >= limits.ROUND_MESSAGES or size_bytes >= limits.ROUND_BYTES:
+            yield pa.concat_batches(parts)
+            parts, count, size_bytes = [], 0, 0
+    if parts:
+        yield pa.concat_batches(parts)

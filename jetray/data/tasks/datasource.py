@@ -16,7 +16,7 @@ from ray.data import DataContext, Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 from jetray.data import limits
-from jetray.data.columns import compute, first_true
+from jetray.data.columns import Column, compute, first_true
 from jetray.data.connection import Connection
 from jetray.data.ranges import StreamRange
 from jetray.data.reader import read_messages
@@ -24,6 +24,10 @@ from jetray.data.rows import SCHEMA, to_rows
 from jetray.data.tasks.access import Access
 
 _ROW_BYTES = 32  # that a row takes beyond its subject, headers and data
+# Ray Data pickles a list column that has been through NumPy, but keeps a map's pairs as they are.
+_HEADERS = pa.field("headers", pa.map_(pa.string(), pa.string()))
+_HEADERS_AT = SCHEMA.get_field_index("headers")
+DATASET_SCHEMA = SCHEMA.set(_HEADERS_AT, _HEADERS)
 
 
 class StreamDatasource(Datasource):
@@ -50,7 +54,7 @@ class StreamDatasource(Datasource):
             ReadTask(
                 _read_function(self._access, part, per_task_row_limit),
                 BlockMetadata(num_rows=None, size_bytes=part.size_bytes, exec_stats=None),
-                SCHEMA,
+                DATASET_SCHEMA,
                 per_task_row_limit,
             )
             for part in self._wanted.split(parallelism)
@@ -65,7 +69,7 @@ def read_range(access: Access, wanted: StreamRange, tasks: int | None) -> Datase
             ray.init()
         cores = int(ray.cluster_resources().get("CPU", 1))
         tasks = max(
-            math.ceil(wanted.size_bytes / limits.TASK_BYTES),
+            math.ceil(wanted.size_bytes / limits.READ_TASK_BYTES),
             min(2 * cores, wanted.message_count // limits.MIN_TASK_MESSAGES),
         )
     tasks = len(wanted.split(tasks))
@@ -80,7 +84,7 @@ def _read_function(
     def read_stream() -> Iterator[pa.Table]:
         rest = part
         if rest.first > rest.last:
-            yield SCHEMA.empty_table()
+            yield DATASET_SCHEMA.empty_table()
         while rest.first <= rest.last:
             block, last = access.run_in_task(partial(_read_block, wanted=rest, most_rows=most_rows))
             rest = replace(rest, first=last + 1)
@@ -106,9 +110,15 @@ async def _read_block(
             ends = compute.cumulative_sum(sizes)
             filling = first_true(compute.greater_equal(ends, room_bytes))
             count = min(len(page) if filling is None else filling + 1, room_rows)
-            batches.append(to_rows(page[:count]))
+            batches.append(_with_header_map(to_rows(page[:count])))
             room_bytes, room_rows = room_bytes - ends[count - 1].as_py(), room_rows - count
             if room_bytes <= 0 or not room_rows:
                 last = page["sequence"][count - 1].as_py()
                 break
-    return pa.Table.from_batches(batches, SCHEMA), last
+    return pa.Table.from_batches(batches, DATASET_SCHEMA), last
+
+
+def _with_header_map(rows: pa.RecordBatch) -> pa.RecordBatch:
+    lists: Column = rows["headers"]
+    headers = pa.MapArray.from_arrays(lists.offsets, *lists.values.flatten())
+    return rows.set_column(_HEADERS_AT, _HEADERS, headers)

@@ -1,8 +1,12 @@
 """What each task of a write has sent, kept in an actor so that it outlives the task's process."""
 
 import time
+from functools import lru_cache
+from typing import Any
 
+import ray
 from msgspec import Struct
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 class Progress(Struct, frozen=True):
@@ -14,28 +18,58 @@ class Progress(Struct, frozen=True):
     after_sequence: int = 0  # any of the rows in doubt that is stored has a higher sequence
 
 
-class WriteProgress:
-    """Holds each task's `Progress`, and lets only the task's latest attempt go on."""
+class _Task(Struct):
+    attempt: int = 0
+    progress: Progress = Progress()
+    recorded_s: float = 0.0
+
+
+class ProgressKeeper:
+    """Holds the `Progress` of each open write's tasks, and lets only their latest attempts go on.
+
+    After a restart it knows no write, so each one that was open fails and none starts over.
+    """
 
     def __init__(self) -> None:
-        self._attempts: dict[int, int] = {}
-        self._recorded: dict[int, tuple[Progress, float]] = {}
-        self._is_open = True
+        self._writes: dict[str, dict[int, _Task]] = {}
 
-    def begin(self, task: int) -> tuple[int, Progress, float]:
+    def open(self, write_id: str) -> None:
+        self._writes[write_id] = {}
+
+    def begin(self, write_id: str, index: int) -> tuple[int, Progress, float] | None:
         """Return a new attempt's number, the task's progress, and the age of that in seconds."""
-        self._attempts[task] = attempt = self._attempts.get(task, 0) + 1
-        progress, recorded_s = self._recorded.get(task, (Progress(), 0.0))
-        return attempt, progress, time.monotonic() - recorded_s
+        if write_id not in self._writes:
+            return None
+        task = self._writes[write_id].setdefault(index, _Task())
+        task.attempt += 1
+        return task.attempt, task.progress, time.monotonic() - task.recorded_s
 
-    def record(self, task: int, attempt: int, progress: Progress) -> bool:
+    def record(self, write_id: str, index: int, attempt: int, progress: Progress) -> bool:
         """Return whether the attempt may go on."""
-        if may_go_on := self._is_open and attempt == self._attempts[task]:
-            self._recorded[task] = progress, time.monotonic()
-        return may_go_on
+        task = self._writes.get(write_id, {}).get(index)
+        if task is None or task.attempt != attempt:
+            return False
+        task.progress, task.recorded_s = progress, time.monotonic()
+        return True
 
-    def close(self) -> tuple[int, int]:
-        """Stop every task at its next round, and return the rows stored and sent in all."""
-        self._is_open = False
-        tasks = [progress for progress, _ in self._recorded.values()]
+    def close(self, write_id: str) -> tuple[int, int] | None:
+        """Stop a write's tasks at their next rounds, and return the rows stored and sent in all."""
+        if write_id not in self._writes:
+            return None
+        tasks = [each.progress for each in self._writes.pop(write_id).values()]
         return sum(each.stored for each in tasks), sum(each.sent for each in tasks)
+
+
+def progress_keeper() -> Any:
+    """Return the handle of this program's `ProgressKeeper`. Writes share it, to save a process."""
+    context = ray.get_runtime_context()
+    return _start_keeper(context.get_node_id(), context.get_job_id())
+
+
+@lru_cache(maxsize=1)
+def _start_keeper(node_id: str, job_id: str) -> Any:
+    here = NodeAffinitySchedulingStrategy(node_id, soft=True)  # lost only with the program itself
+    actor = ray.remote(ProgressKeeper).options(
+        num_cpus=0, max_restarts=-1, scheduling_strategy=here
+    )
+    return actor.remote()
