@@ -13,6 +13,7 @@ from typing import Any
 
 import gevent
 import msgspec
+from gevent.lock import Semaphore
 from locust.env import Environment
 from locust.runners import MasterRunner, WorkerRunner
 from msgspec.structs import replace
@@ -43,6 +44,7 @@ class Coordinator:
         self._is_master = not isinstance(self._runner, WorkerRunner)
         self._is_worker = not isinstance(self._runner, MasterRunner)
         self._audit: Audit | None = None
+        self._auditing = Semaphore()
         self._run = ""
         self._finished: set[str] = set()
         self._worker_faults: list[str] = []
@@ -53,6 +55,8 @@ class Coordinator:
         environment.events.test_start.add_listener(self._start)
         if self._is_master:
             environment.events.test_stopping.add_listener(self._drain_and_audit)
+            # After a signal, Locust settles its exit code before it stops the run.
+            environment.events.quitting.add_listener(self._drain_and_audit)
             self._runner.register_message("observations", self._on_observations)
             self._runner.register_message("finished", self._on_finished)
             self._runner.register_message("fault", self._on_fault)
@@ -154,14 +158,17 @@ class Coordinator:
         self._worker_faults.append(msg.data)
 
     def _drain_and_audit(self, **_: object) -> None:
-        if self._audit is None:
-            return
+        with self._auditing:
+            if self._audit:
+                self._conclude(self._audit)
+
+    def _conclude(self, audit: Audit) -> None:
         processes = self._runner.worker_count if isinstance(self._runner, MasterRunner) else 1
         self._runner.send_message("finish")
         with suppress(TimeoutError), gevent.Timeout(FINISH_TIMEOUT_S, TimeoutError):
             while len(self._finished) < processes:
                 gevent.sleep(streams.RETRY_PAUSE_S)
-        result, self._audit = self._audit.result(), None
+        result, self._audit = audit.result(), None
         summary = msgspec.json.encode(result)
         log.info("Audit: %s", summary.decode())
         options: Any = self._environment.parsed_options

@@ -10,12 +10,20 @@ import pytest
 
 from loadtest.brokers import ROOT, free_ports
 from loadtest.scenarios.settings import CannotRun, Settings
-from loadtest.scenarios.streams import EVENTS
+from loadtest.scenarios.streams import EVENTS, KEYED
 from tests.locust.processes import locust
 from tests.support import tools
 from tests.support.waiting import eventually
 
 KINDS = ["publish", "batch", "request", "job", "keyed"]
+STAMP = "Loadtest-Stamp"
+
+
+def start_locust(server, directory, *options):
+    """Start a run with no time limit."""
+    run = f"--locustfile={ROOT}/loadtest/locustfile.py", "--headless", "--spawn-rate=100"
+    target = f"--host={server.url}", "--replicas=1", "--audit=audit.json"
+    return locust(directory, "log", *run, *target, *options)
 
 
 async def run_locust(server, directory, *options):
@@ -43,19 +51,23 @@ async def test_distributed_run_accounts_for_every_message(jetray_cluster, tmp_pa
 
 
 async def test_run_fails_when_a_message_is_stored_twice_or_overtakes(server, tmp_path):
-    client = await server.raw()
-    client.timeout_s = tools.RUN_TIMEOUT_S
-    await client.sub("locust.jobs.>")
+    client, jobs = await server.raw(), await server.raw()
+    jobs.timeout_s = tools.RUN_TIMEOUT_S
+    await jobs.sub("locust.jobs.>")
 
-    async def copy_a_job():
-        job = await client.next_msg()
-        await client.pub(
-            job.subject, job.data, headers={"Loadtest-Stamp": job.headers["Loadtest-Stamp"]}
-        )
+    async def has_redelivered():
+        delivered = (await client.api(f"CONSUMER.INFO.{KEYED}.workers"))["delivered"]
+        return delivered["consumer_seq"] - delivered["stream_seq"] >= 20
 
-    (done, audit), _ = await asyncio.gather(run_locust(server, tmp_path), copy_a_job())
+    with start_locust(server, tmp_path, "--users=10") as process:
+        job = await jobs.next_msg()
+        await client.pub(job.subject, job.data, headers={STAMP: job.headers[STAMP]})
+        await eventually(has_redelivered, 60, 0.05)
+        process.terminate()
+        exit_code = await asyncio.to_thread(process.wait)
 
-    assert (done.returncode, audit["doubled"]) == (1, 1)
+    audit = json.loads((tmp_path / "audit.json").read_text())
+    assert (exit_code, audit["doubled"]) == (1, 1)
     assert (audit["overtaking"] == 0) == server.is_jetray
 
 
@@ -85,14 +97,12 @@ async def test_run_sends_the_given_subjects_and_payloads(jetray_server, tmp_path
             seen.add((message.subject, message.data.decode()))
 
     await client.subscribe("orders.>", cb=note)
-    options = "--subjects=orders.*.opened, orders.*.paid", "--ids=2", f"--payloads={file}"
+    options = "--subjects=orders.*.opened, orders.*.paid", "--ids=2", f"--payloads={file}", "-u2"
 
-    run = f"--locustfile={ROOT}/loadtest/locustfile.py", "--headless", "--users=2", "--spawn-rate=2"
-    target = f"--host={jetray_server.url}", "--replicas=1", "--audit=audit.json"
     subjects = [f"orders.{id}.{event}" for id in "01" for event in ("opened", "paid")]
     expected = set(itertools.product(subjects, payloads))
 
-    with locust(tmp_path, "log", *run, *target, *options, "Publisher", "BatchPublisher") as process:
+    with start_locust(jetray_server, tmp_path, *options, "Publisher", "BatchPublisher") as process:
         await eventually(lambda: seen >= expected, 60)
         process.send_signal(signal.SIGINT)
         assert await asyncio.to_thread(process.wait) == 0, (tmp_path / "log").read_text()
