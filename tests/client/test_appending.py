@@ -15,6 +15,7 @@ from jetray.client import (
     Refused,
     Stream,
     Unavailable,
+    api,
     appending,
 )
 from tests.client.rig import events
@@ -151,6 +152,7 @@ async def test_a_retry_that_is_held_up_past_the_window_is_not_committed(
     rig, impatient, monkeypatch
 ):
     monkeypatch.setattr(appending, "BATCH_IDLE_S", 0.0)
+    monkeypatch.setattr(api.Tries, "missed_reply", lambda tries: setattr(tries, "_wait_s", 10))
     await rig.create(duplicate_window=0.5)
     stream = await rig.proxied()
     task, link = await lose_ack(rig, stream.append(events("a", "b")))
