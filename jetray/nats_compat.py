@@ -88,7 +88,7 @@ class _BulkParser(Parser):
 
     def __init__(self, client: Client, take: TakeMessages, on_lost: Callable[[], None]) -> None:
         self._take, self._on_lost = take, on_lost
-        super().__init__(client)  # type: ignore[no-untyped-call]
+        super().__init__(client)
 
     def reset(self) -> None:
         super().reset()

@@ -7,7 +7,7 @@ import pytest
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from jetray.nats_compat import LenientClient
+from jetray.nats_compat import BulkClient, LenientClient
 
 OVERRIDDEN = {
     "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
@@ -64,3 +64,43 @@ async def test_a_direct_subscription_gets_its_own_messages_and_survives_an_error
     await client._ps.parse(b"MSG b 2 0\r\n\r\nMSG a 1 0\r\n\r\nHMSG b 2 r 1 2\r\nhd\r\n")
     assert received == [("b", "", b"", {}), ("b", "r", b"d", {"block": "h"})]
     assert (len(errors), queued.pending_msgs) == (2, 1)
+
+
+@pytest.mark.parametrize("read_bytes", [1, 7, 1000])
+async def test_a_bulk_client_gets_the_messages_and_nats_py_the_other_lines(read_bytes):
+    taken, sent = [], []
+
+    def take(data, at):
+        while data.startswith(b"MSG a 1 6\r\n", at):
+            if len(data) < at + 19:
+                return at, at + 19
+            taken.append(data[at + 11 : at + 17])
+            at += 19
+        return at, 0
+
+    client = BulkClient(take, lambda: None)
+    client._process_ping = lambda: asyncio.sleep(0, sent.append("pong"))
+    data = b"PING\r\nMSG a 1 6\r\nPING\r\n\r\n+OK\r\nMSG a 1 6\r\nsecond\r\nPING\r\n"
+    for at in range(0, len(data), read_bytes):
+        await client._ps.parse(data[at : at + read_bytes])
+    assert (taken, sent) == ([b"PING\r\n", b"second"], ["pong", "pong"])
+
+
+async def test_a_bulk_client_writes_to_its_socket_and_hears_of_its_loss_and_its_end(nats_server):
+    lines, events = asyncio.Queue(), []
+
+    def take(data, at):
+        if not data.startswith(b"MSG", at):
+            return at, 0
+        lines.put_nowait(data[at:])
+        return len(data), 0
+
+    client = BulkClient(take, lambda: events.append("lost"))
+    await client.connect(nats_server.url)
+    client.when_closed(lambda: asyncio.sleep(0, events.append("closed")))
+    events.clear()
+    client.write_frames(b"SUB a 9\r\nPUB a 0\r\n\r\n")
+    assert await lines.get() == b"MSG a 9 0\r\n\r\n"
+    await client.force_reconnect()
+    await client.close()
+    assert events == ["lost", "closed"]

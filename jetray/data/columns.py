@@ -61,3 +61,8 @@ def _literal(token: str) -> str:
 
 def count_from(start: int, count: int) -> Column:
     return pa.arange(start, start + count)  # type: ignore[attr-defined]
+
+
+def concat_batches(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    joined: pa.RecordBatch = pa.concat_batches(batches)  # type: ignore[attr-defined]
+    return joined

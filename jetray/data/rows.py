@@ -15,21 +15,21 @@ HEADER = pa.struct([("name", pa.string()), ("value", pa.string())])
 # Headers are a list, since a name may repeat, which most readers of Parquet refuse in a map.
 SCHEMA = pa.schema(
     [
-        pa.field("sequence", pa.int64()),
-        pa.field("time", TIME),
-        pa.field("subject", pa.string()),
-        pa.field("headers", pa.list_(HEADER)),
-        pa.field("data", pa.binary()),
+        ("sequence", pa.int64()),
+        ("time", TIME),
+        ("subject", pa.string()),
+        ("headers", pa.list_(HEADER)),
+        ("data", pa.binary()),
     ]
 )
 # `header` is the whole block, or empty.
 MESSAGES = pa.schema(
     [
-        pa.field("sequence", pa.int64()),
-        pa.field("time", TIME),
-        pa.field("subject", BINARY),
-        pa.field("header", BINARY),
-        pa.field("data", BINARY),
+        ("sequence", pa.int64()),
+        ("time", TIME),
+        ("subject", BINARY),
+        ("header", BINARY),
+        ("data", BINARY),
     ]
 )
 

@@ -18,7 +18,7 @@ from nats.aio.msg import Msg
 from loadtest.bench.case import wait_for_spares
 from loadtest.brokers import JetrayUp, scratch_directory
 from loadtest.processes import actors_of
-from loadtest.scenarios.traffic import STREAM_NOT_FOUND, api
+from loadtest.retrying import STREAM_NOT_FOUND, api
 
 HOUR_NS = 3600 * 10**9
 FILL_WINDOW = 1000

@@ -20,7 +20,7 @@ from ray.data.datasource import WriteResult
 from ray.exceptions import RayError, RayTaskError
 
 from jetray.data import limits
-from jetray.data.columns import compute, contents, join
+from jetray.data.columns import compute, concat_batches, contents, join
 from jetray.data.connection import Connection
 from jetray.data.errors import StreamError
 from jetray.data.outgoing import to_messages
@@ -121,7 +121,7 @@ class _Attempt:
                 raise self._other_rows()
             if self._in_doubt:
                 writer.next_row = earlier.stored
-                prepared = writer.prepare(pa.concat_batches(self._in_doubt))
+                prepared = writer.prepare(concat_batches(self._in_doubt))
                 round_ = Round(earlier.stored, prepared, earlier.after_sequence)
                 round_.sent_s = self._earlier_sent_s, time.monotonic()
                 await writer.store(round_)
@@ -214,7 +214,7 @@ def _joined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         parts.append(batch)
         count, size_bytes = count + len(batch), size_bytes + batch.nbytes
         if count >= limits.ROUND_MESSAGES or size_bytes >= limits.ROUND_BYTES:
-            yield pa.concat_batches(parts)
+            yield concat_batches(parts)
             parts, count, size_bytes = [], 0, 0
     if parts:
-        yield pa.concat_batches(parts)
+        yield concat_batches(parts)

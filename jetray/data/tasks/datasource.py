@@ -73,7 +73,8 @@ def read_range(access: Access, wanted: StreamRange, tasks: int | None) -> Datase
             min(2 * cores, wanted.message_count // limits.MIN_TASK_MESSAGES),
         )
     tasks = len(wanted.split(tasks))
-    dataset = ray.data.read_datasource(StreamDatasource(access, wanted), override_num_blocks=tasks)
+    source = StreamDatasource(access, wanted)
+    dataset: Dataset = ray.data.read_datasource(source, override_num_blocks=tasks)
     dataset.context.execution_options.preserve_order = True
     return dataset
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def run(action: str, urls: str, rows: int, size: int, concurrency: int, *broker_
     start_s = time.time() - psutil.Process().create_time()
     if action == "write":
         numbers = ray.data.range(rows, override_num_blocks=-(-rows // BLOCK_ROWS))
-        dataset = numbers.map_batches(make_rows, fn_args=[size], batch_format="pyarrow")
+        dataset = numbers.map_batches(partial(make_rows, size=size), batch_format="pyarrow")
         dataset = dataset.materialize()
     with MemoryGrowth(os.getpid()) as growth:
         for process in psutil.Process().children(recursive=True):
