@@ -37,7 +37,8 @@ class Session:
         self._name = uuid.uuid4().hex
         self._observations: list[Observation] = []
         self._writes_in_flight = 0
-        self._background = Group()
+        self._echoing = Group()
+        self._reading = Group()
         # A process reads its own events, so that their latency uses one clock. Subjects from
         # `--subjects` do not say which process sent them, so those share a consumer.
         self._consumers = {
@@ -50,14 +51,14 @@ class Session:
         for stream, consumer in self._consumers.items():
             subjects = "" if consumer == WORKERS else f"locust.events.{self._name}.*"
             streams.create_consumer(self._connection, stream, consumer, subjects)
-        self._background.spawn(EchoService(self._connection).run)
+        self._echoing.spawn(EchoService(self._connection).run)
         for stream in self._consumers:
             self.read(self._connection, stream)
 
     def read(self, connection: Connection, stream: str) -> "gevent.Greenlet[[], None]":
         """Start to read a stream, until the run ends or the returned greenlet is killed."""
         reader = Reader(connection, stream, self._consumers[stream], self._on_message)
-        greenlet = self._background.spawn(reader.run)
+        greenlet = self._reading.spawn(lambda: None if self.is_finishing else reader.run())
         greenlet.link_exception(greenlet_exception_logger(log))
         return greenlet
 
@@ -99,10 +100,13 @@ class Session:
         with suppress(_OutOfTime, CannotRun, *streams.OUTAGE), limit:
             for stream, consumer in self._consumers.items():
                 streams.wait_until_acked(self._connection, stream, consumer)
+        # What another process is still sending would be read here too late for the audit.
+        self._reading.kill()
 
     def close(self) -> None:
         self.is_finishing = True
-        self._background.kill()
+        self._reading.kill()
+        self._echoing.kill()
         self._connection.close()
 
     def _on_message(self, stream: str, observation: Received, age_s: float, size: int) -> None:
