@@ -11,6 +11,7 @@ CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader
 WRITE_TASK_BYTES = 16 << 20  # that a write task gets at least, if there are that many
 ENCODED_BYTES = 8 << 20  # of rows that it checks and encodes at a time
 ROUND_MESSAGES = 16_384  # that a writer has in flight
+BATCH_MESSAGES = 1000  # the same, in an atomic batch: the most that a server takes by default
 ROUND_BYTES = 4 << 20  # the same; a larger message goes alone
 SUBJECT_BYTES = 4000  # with its reply subject and sizes, it fits a default protocol line
 # How long a publish may be on its way to a leader. A gateway holds one for up to 4 s.

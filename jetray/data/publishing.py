@@ -11,8 +11,6 @@ from jetray.data.connection import Connection
 from jetray.protocol.api.errors import ErrorBody
 from jetray.protocol.framing import MessageBatch
 
-_NO_RESPONDERS = b"NATS/1.0 503"
-
 
 class Ack(Struct, frozen=True, gc=False):
     """A stream's answer to one publish."""
@@ -24,6 +22,20 @@ class Ack(Struct, frozen=True, gc=False):
 
 
 _decode_ack = json.Decoder(Ack).decode
+
+
+def parse_ack(payload: bytes) -> Ack | None:
+    """Return None for any other reply, which a subscriber to the subject may send."""
+    try:
+        ack = _decode_ack(payload)
+    except DecodeError:
+        return None
+    return ack if ack.seq or ack.error else None
+
+
+def is_unanswered(header: bytes) -> bool:
+    """Whether a reply says that no stream listens."""
+    return header.startswith(b"NATS/1.0 503")
 
 
 class Acks:
@@ -56,7 +68,7 @@ class Acks:
 
     def frames_for(self, messages: pa.RecordBatch, inbox: bytes) -> bytes:
         self._frame_start = b"MSG " + inbox
-        return _frames(messages, inbox)
+        return frames(messages, join(inbox, count_from(0, len(messages)), b" "))
 
     def take_run(self, data: bytes, at: int) -> int:
         """Set a run of plain acks aside. This avoids parsing each one in Python."""
@@ -71,14 +83,9 @@ class Acks:
 
     def is_complete(self, received: MessageBatch) -> bool:
         for at in range(self._seen, len(received.payloads)):
-            if received.headers[at].startswith(_NO_RESPONDERS):
+            if is_unanswered(received.headers[at]):
                 self._unanswered -= 1
-                continue
-            try:
-                ack = _decode_ack(received.payloads[at])
-            except DecodeError:
-                continue  # a subscriber to the subject has answered too
-            if ack.seq or ack.error:
+            elif ack := parse_ack(received.payloads[at]):
                 self.others[int(received.subjects[at].rpartition(b".")[2])] = ack
                 self._unanswered -= 1
         self._seen = len(received.payloads)
@@ -109,7 +116,8 @@ async def publish_once(
     return found
 
 
-def _frames(messages: pa.RecordBatch, inbox: bytes) -> bytes:
+def frames(messages: pa.RecordBatch, replies: Column) -> bytes:
+    """Return the frames that publish messages. A reply subject is empty, or ends in a space."""
     header, data = messages["header"], messages["data"]
     header_bytes = compute.binary_length(header)
     has_header = compute.greater(header_bytes, 0)
@@ -118,9 +126,8 @@ def _frames(messages: pa.RecordBatch, inbox: bytes) -> bytes:
         join(
             compute.if_else(has_header, pa.scalar(b"HPUB ", BINARY), pa.scalar(b"PUB ", BINARY)),
             messages["subject"],
-            b" " + inbox,
-            count_from(0, len(messages)),
             b" ",
+            replies,
             compute.if_else(has_header, join(header_bytes, b" "), nothing),
             compute.add(header_bytes, compute.binary_length(data)),
             b"\r\n",

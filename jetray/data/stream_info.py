@@ -19,6 +19,7 @@ class Config(Struct, frozen=True):
     retention: str
     subjects: tuple[str, ...] = ()
     allow_direct: bool = False
+    allow_atomic: bool = False
     duplicate_window: int = 0
     max_msg_size: int = -1
     no_ack: bool = False

@@ -3,6 +3,8 @@
 Each message has an id made of the write's id and the row's number. Messages go in *rounds*, and a
 round is acknowledged whole before the next begins. So only one round is ever in doubt. While the
 stream surely remembers its ids, it is sent again. After that, the stream is searched for them.
+
+Where the stream allows it, a round is an atomic batch, and the order holds through any failure.
 """
 
 import asyncio
@@ -14,17 +16,25 @@ from contextlib import aclosing
 import pyarrow as pa
 
 from jetray.data import limits
+from jetray.data.atomic import as_batch, publish_batch
 from jetray.data.columns import Column, compute, count_from, first_false, first_true, join, matching
 from jetray.data.connection import TEMPORARY_ERRORS, Connection, retrying
 from jetray.data.errors import Interrupted, StreamError
 from jetray.data.outgoing import shown, to_messages
-from jetray.data.publishing import Acks, publish
+from jetray.data.publishing import Ack, publish
 from jetray.data.ranges import StreamRange
 from jetray.data.reader import read_messages
 from jetray.data.stream_info import Config, StreamInfo, stream_info
+from jetray.protocol.api import errors
 from jetray.protocol.headers import VERSION
 from jetray.protocol.publish_headers import MAX_HEADER_BYTES, MESSAGE_ID
 
+_ID_IN_PROCESS = 10158  # nats-server's, while the message that has the id is not yet committed
+_TRY_AGAIN = TEMPORARY_ERRORS | {
+    _ID_IN_PROCESS,
+    errors.ATOMIC_INCOMPLETE.err_code,
+    errors.ATOMIC_TOO_MANY.err_code,
+}
 _WENT_BACK = "has been deleted and created again, or has lost messages"
 
 
@@ -42,6 +52,12 @@ class Round:
     def unstored(self) -> list[int]:
         return [offset for offset, sequence in enumerate(self.sequences) if not sequence]
 
+    def note_sending(self, now_s: float) -> None:
+        self.sent_s = self.sent_s[0] if self.sent_s else now_s, now_s
+
+    def note_batch(self, first_sequence: int) -> None:
+        self.sequences = [*range(first_sequence, first_sequence + len(self.messages))]
+
 
 class StreamWriter:
     """Writes rows to one stream, in order. `open` makes one."""
@@ -50,6 +66,7 @@ class StreamWriter:
         self._connection, self._info, self._stream = connection, info, info.config.name
         self._id_prefix = b"%b\r\n%b: %b." % (VERSION, MESSAGE_ID, write_id.encode())
         self.created = info.created
+        self.is_atomic = info.config.allow_atomic  # a retry must send as the first attempt did
         self.next_row = 0  # all before it are stored
         self.last_sequence = info.state.last_seq
         self.overtaken = 0  # rows that were stored after a later row, when a leader was lost
@@ -71,10 +88,10 @@ class StreamWriter:
         """Check the next messages, and cut them into rounds. Each must be stored in its turn."""
         messages = self.prepare(messages)
         ends = compute.cumulative_sum(_sizes(messages))
-        start = 0
+        start, most = 0, limits.BATCH_MESSAGES if self.is_atomic else limits.ROUND_MESSAGES
         while start < len(messages):
             room_bytes = limits.ROUND_BYTES + (ends[start - 1].as_py() if start else 0)
-            fits = compute.less_equal(ends[start : start + limits.ROUND_MESSAGES], room_bytes)
+            fits = compute.less_equal(ends[start : start + most], room_bytes)
             count = max(fits.true_count, 1)
             yield Round(self.next_row, messages.slice(start, count), self.last_sequence)
             start += count
@@ -100,44 +117,53 @@ class StreamWriter:
         self.last_sequence = max(self.last_sequence, max(round_.sequences))
 
     async def _try_to_store(self, round_: Round) -> None:
-        messages = round_.messages
-        offsets: Sequence[int] = range(len(messages))
         if round_.sent_s is not None:
             await self._make_resending_safe(round_)
-        if any(round_.sequences):
+        if not all(round_.sequences):
+            await (self._send_batch if self.is_atomic else self._send_each)(round_)
+        if not all(round_.sequences):
+            raise Interrupted("a publish was not acknowledged")
+
+    async def _send_each(self, round_: Round) -> None:
+        messages, sequences, sent_s = round_.messages, round_.sequences, time.monotonic()
+        offsets: Sequence[int] = range(len(messages))
+        if any(sequences):
             offsets = round_.unstored
             messages = messages.take(pa.array(offsets, pa.int64()))
-        now_s = time.monotonic()
         acks = await publish(self._connection, self._stream, messages)
-        round_.sent_s = round_.sent_s[0] if round_.sent_s else now_s, now_s
-        self._record(round_, offsets, acks)
-
-    def _record(self, round_: Round, offsets: Sequence[int], acks: Acks) -> None:
-        stream, sequences = self._stream, round_.sequences
+        round_.note_sending(sent_s)
         places, stored_at = (each.to_pylist() for each in acks.plain())
         if stored_at and min(stored_at) <= round_.after_sequence:
-            raise StreamError(f"stream {stream} {_WENT_BACK}")
+            raise StreamError(f"stream {self._stream} {_WENT_BACK}")
         for place, sequence in zip(places, stored_at, strict=True):
             sequences[offsets[place]] = sequence
-        refusal, interruption = "", "a publish was not acknowledged"
         for place, ack in acks.others.items():
-            offset = offsets[place]
-            if ack.error is None and ack.stream == stream and ack.seq > round_.after_sequence:
-                sequences[offset] = ack.seq
-            elif ack.error is not None and ack.error.err_code in TEMPORARY_ERRORS:
-                interruption = ack.error.description
-            elif not refusal:
-                subject = shown(round_.messages["subject"][offset])
-                if ack.error is not None:
-                    refusal = f"refused a message on {subject}: {ack.error.description}"
-                elif ack.stream != stream:
-                    refusal = f"did not get a message on {subject}: stream {ack.stream} stored it"
-                else:
-                    refusal = _WENT_BACK
-        if refusal:
-            raise StreamError(f"stream {stream} {refusal}")
-        if not all(sequences):
-            raise Interrupted(interruption)
+            sequences[offsets[place]] = self._sequence_in(ack, round_, offsets[place])
+
+    async def _send_batch(self, round_: Round) -> None:
+        batch, sent_s = as_batch(round_.messages), time.monotonic()
+        check_messages(self._info.config, self._connection.client.max_payload, batch)
+        ack = await publish_batch(self._connection, batch)
+        round_.note_sending(sent_s)
+        if ack and ack.error and ack.error.err_code == errors.ATOMIC_DUPLICATE.err_code:
+            round_.note_batch(round_.after_sequence + 1)  # nats-server does not say where it is
+        elif ack and (last := self._sequence_in(ack, round_, len(batch) - 1)):
+            round_.note_batch(last + 1 - len(batch))
+
+    def _sequence_in(self, ack: Ack, round_: Round, offset: int) -> int:
+        """Return the ack's sequence, or 0 if it is worth trying again. Raises `StreamError`."""
+        if ack.error is None and ack.stream == self._stream and ack.seq > round_.after_sequence:
+            return ack.seq
+        if ack.error is not None and ack.error.err_code in _TRY_AGAIN:
+            return 0
+        subject = shown(round_.messages["subject"][offset])
+        if ack.error is not None:
+            refusal = f"refused a message on {subject}: {ack.error.description}"
+        elif ack.stream != self._stream:
+            refusal = f"did not get a message on {subject}: stream {ack.stream} stored it"
+        else:
+            refusal = _WENT_BACK
+        raise StreamError(f"stream {self._stream} {refusal}")
 
     async def _make_resending_safe(self, round_: Round) -> None:
         """Find out which messages are stored, unless the stream would know them for duplicates."""
@@ -167,6 +193,8 @@ class StreamWriter:
                     row = int(header.as_py()[len(self._id_prefix) :].partition(b"\r")[0])
                     if 0 <= row - round_.first_row < len(round_.sequences):
                         round_.sequences[row - round_.first_row] = sequence.as_py()
+        if self.is_atomic and round_.sequences[0]:
+            round_.note_batch(round_.sequences[0])
         if removed and round_.unstored:
             raise StreamError(
                 f"cannot tell whether {len(round_.unstored)} rows were stored before a failure:"

@@ -24,6 +24,7 @@ SHORTEST_WINDOW = 100_000_000
 @pytest.fixture(autouse=True)
 def _small_rounds(monkeypatch):
     monkeypatch.setattr(limits, "ROUND_MESSAGES", 10)
+    monkeypatch.setattr(limits, "BATCH_MESSAGES", 10)
     monkeypatch.setattr(limits, "ROUND_BYTES", 100_000)
     monkeypatch.setattr(limits, "TRANSIT_S", 0.3)
 
@@ -160,14 +161,34 @@ async def test_the_fast_parser_of_acks_agrees_with_the_plain_one(server):
 
 
 @pytest.mark.parametrize("window", [0, SHORTEST_WINDOW], ids=["in the window", "after it"])
-@pytest.mark.parametrize(("direction", "text"), [("down", b'"seq":15}'), ("up", b"\r\n15\r\n")])
-async def test_a_cut_connection_doubles_and_loses_nothing(server, window, direction, text):
-    await create(server, duplicate_window=window)
+@pytest.mark.parametrize("is_atomic", [False, True], ids=["plain", "atomic"])
+async def test_cut_connections_double_and_lose_nothing(server, window, is_atomic):
+    await create(server, duplicate_window=window, allow_atomic=is_atomic)
     async with Proxy(server.port) as proxy:
-        proxy.at(direction, text).add_done_callback(lambda held: held.result().cut_client())
+        for direction, text in ("up", b"\r\n15\r\n"), ("down", b'"seq":30'):
+            proxy.at(direction, text).add_done_callback(lambda held: held.result().cut_client())
         await write([proxy.url], numbered(40))
-        assert len(proxy.links) == 2
+        assert len(proxy.links) == 3
     assert numbers(await read(server.urls)) == [*range(1, 41)]
+
+
+@pytest.mark.parametrize("is_atomic", [False, True], ids=["plain", "atomic"])
+async def test_a_hole_in_a_round_changes_the_order_unless_it_is_a_batch(
+    server, is_atomic, monkeypatch
+):
+    monkeypatch.setattr(limits, "SILENCE_S", 0.3)
+    await create(server, allow_atomic=is_atomic)
+    async with Proxy(server.port) as proxy, writing([proxy.url]) as writer:
+        held = proxy.at("up", b"\r\n15\r\n")
+        task = asyncio.create_task(writer.write(numbered(30)))
+        link = await held
+        await eventually(lambda: b"\r\n20\r\n" in link.held["up"])
+        del link.held["up"][: link.held["up"].index(b"HPUB", 1)]
+        link.release("up")
+        await task
+    found = numbers(await read(server.urls))
+    assert sorted(found) == [*range(1, 31)]
+    assert (found.index(15) + 1, writer.overtaken) == ((15, 0) if is_atomic else (20, 1))
 
 
 async def test_publishes_that_arrive_late_are_not_stored_again(server, monkeypatch):

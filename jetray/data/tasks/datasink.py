@@ -25,9 +25,10 @@ from jetray.data.connection import Connection
 from jetray.data.errors import StreamError
 from jetray.data.outgoing import to_messages
 from jetray.data.rows import SCHEMA
+from jetray.data.stream_info import StreamInfo
 from jetray.data.tasks.access import Access
 from jetray.data.tasks.progress import Progress, progress_keeper
-from jetray.data.writer import Round, StreamWriter, new_write_id
+from jetray.data.writer import Round, StreamWriter, check_messages, new_write_id, writable_info
 
 _log = logging.getLogger(__name__)
 
@@ -41,8 +42,9 @@ class _TaskContext(Protocol):
 class StreamDatasink(Datasink[int]):
     """One write to a stream. A task returns how many of its rows a later one overtook."""
 
-    def __init__(self, access: Access, stream: str, created: str, subject: str | None) -> None:
-        self.access, self.stream, self.created, self.subject = access, stream, created, subject
+    def __init__(self, access: Access, info: StreamInfo, subject: str | None) -> None:
+        self.access, self.info, self.subject = access, info, subject
+        self.stream = info.config.name
         self.write_id = new_write_id()
         self.keeper = progress_keeper()
         self.written = 0  # rows, once the write is complete
@@ -67,7 +69,8 @@ class StreamDatasink(Datasink[int]):
         self.written = int(write_result.num_rows)
         if overtaken := sum(write_result.write_returns):
             _log.warning(
-                "stream %s stored %d rows after later ones, since they had to be sent again",
+                "stream %s stored %d rows after later ones, since they had to be sent again;"
+                " a stream with allow_atomic keeps the order",
                 self.stream,
                 overtaken,
             )
@@ -92,7 +95,8 @@ class _Attempt:
         """Store the rows that earlier attempts have not, and return how many were overtaken."""
         sink = self._sink
         write_id = f"{sink.write_id}.{self._task}"
-        writer = await StreamWriter.open(connection, sink.stream, write_id, sink.created)
+        writer = await StreamWriter.open(connection, sink.stream, write_id, sink.info.created)
+        writer.is_atomic = sink.info.config.allow_atomic
         for messages in _joined(_encoded(tables, sink.subject)):
             if self._rows < self._earlier.sent:
                 messages = await self._skip_sent(writer, messages)
@@ -153,13 +157,14 @@ def write_dataset(
 ) -> int:
     """Write a dataset, and return the number of rows stored."""
 
-    async def check(connection: Connection) -> str:
-        writer = await StreamWriter.open(connection, stream)
+    async def check(connection: Connection) -> StreamInfo:
+        info = await writable_info(connection, stream)
         if subject is not None:
-            writer.prepare(to_messages(pa.record_batch({"data": [b""]}), subject))
-        return writer.created
+            example = to_messages(pa.record_batch({"data": [b""]}), subject)
+            check_messages(info.config, connection.client.max_payload, example)
+        return info
 
-    sink = StreamDatasink(access, stream, access.run_in_driver(check), subject)
+    sink = StreamDatasink(access, access.run_in_driver(check), subject)
     ray.get(sink.keeper.open.remote(sink.write_id))
     options = dataset.context.execution_options
     was_ordered = options.preserve_order

@@ -18,6 +18,7 @@ import pytest
 
 from jetray.data import Login, StreamError, limits, read_stream, write_stream
 from jetray.data.rows import SCHEMA
+from jetray.data.stream_info import stream_info
 from tests.client.proxy import Proxy
 from tests.data.rig import WAYS, create, fill, numbered, numbers, read, state
 from tests.e2e.cluster.test_security import PATIENT, running
@@ -108,6 +109,13 @@ async def test_a_retry_after_the_duplicate_window_doubles_and_loses_nothing(
     assert numbers(await read(server.urls)) == [*range(1, ROWS + 1)]
 
 
+@pytest.mark.parametrize("window", [0, 100_000_000], ids=["in the window", "after it"])
+async def test_a_task_that_is_killed_after_an_atomic_batch_doubles_nothing(server, window):
+    await create(server, allow_atomic=True, duplicate_window=window)
+    assert await write_with_a_kill(server, dataset_of(numbered(2500)), text=b'"seq":2000,') == 2500
+    assert numbers(await read(server.urls)) == [*range(1, 2501)]
+
+
 @pytest.mark.parametrize("change", ["reversed", "fewer", "only other blocks"])
 async def test_a_retry_goes_on_only_with_the_same_rows(nats_server, change):
     """Ray Data makes a task's rows again only when a node is lost, so the task here is our own."""
@@ -126,7 +134,9 @@ async def test_a_retry_goes_on_only_with_the_same_rows(nats_server, change):
         return sink.write(tables, SimpleNamespace(task_idx=0))
 
     async with Proxy(nats_server.port) as proxy:
-        sink = StreamDatasink(Access(proxy.url, None), "S", "", None)
+        access = Access(proxy.url, None)
+        info = await to_thread(access.run_in_driver, lambda each: stream_info(each, "S"))
+        sink = StreamDatasink(access, info, None)
         await sink.keeper.open.remote(sink.write_id)
         first = write.remote(sink, [rows])
         await kill_client(proxy.at("up", b"\r\n%d\r\n" % (ROUND + 50)))
