@@ -103,7 +103,7 @@ class Storer:
         async def publish() -> list[Ack | None]:
             record.time_ns = time.time_ns()
             self._journal.save(record)
-            return await publish_once(self._connection, messages)
+            return await publish_once(self._connection, messages, self._stream)
 
         record.unconfirmed, record.sent = hashes, max(record.sent, batch.start + offsets[-1] + 1)
         record.after_sequence = self._last_sequence = max(self._last_sequence, *record.sequences, 0)

@@ -137,3 +137,13 @@ async def test_the_commands_import_no_ray_and_name_a_missing_extra(jetray_server
     """
     output = (await tools.run(sys.executable, "-c", code, jetray_server.url)).stdout
     assert "pip install 'jetray[data]'" in output and "stored 6 messages" in output
+
+
+async def test_a_damaged_parquet_export_is_refused(jetray_server):
+    stream = await Stream.create(jetray_server)
+    await stream.add((b"s.a", b"", os.urandom(20_000)))
+    await jetray(jetray_server, "export S s.parquet")
+    contents = bytearray(Path("s.parquet").read_bytes())
+    contents[10_000] ^= 1
+    Path("s.parquet").write_bytes(contents)
+    assert "checksum" in await jetray(jetray_server, "import S s.parquet --again", fails=True)

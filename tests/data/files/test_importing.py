@@ -224,3 +224,16 @@ async def test_only_the_newest_records_are_kept(jetray_server, monkeypatch):
         write_numbers([number])
         await jetray(jetray_server, IMPORT)
     assert len([*Path("home/.jetray/imports").glob("*.json")]) == 2
+
+
+async def test_a_search_does_not_miss_rows_whose_subjects_the_stream_changed(jetray_server):
+    stream = await Stream.create(jetray_server, subject_transform={"src": "s.>", "dest": "t.>"})
+    write_numbers(range(5))
+    async with Proxy(jetray_server.port) as proxy:
+        held = proxy.at("down", b'"seq":4')
+        importing = asyncio.create_task(jetray(proxy, IMPORT, fails=True))
+        link = await held
+        await stream.reaches(5)
+        link.cut_client()
+        assert "of rows 4 to 5 were sent without an ack" in await importing
+    assert await stream.numbers() == [*range(5)]
