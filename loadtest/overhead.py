@@ -52,6 +52,7 @@ def plain(url: str, busy: int, idle: int) -> str:
 
 def with_locust(url: str, busy: int, idle: int) -> str:
     import gevent
+    from locust import events
     from locust.env import Environment
 
     from jetray.locust import NatsUser
@@ -69,8 +70,9 @@ def with_locust(url: str, busy: int, idle: int) -> str:
     def record(response_time: float, **_: object) -> None:
         latencies_s.append(response_time / 1000)
 
-    environment = Environment()
+    environment = Environment(events=events)
     environment.create_local_runner()  # which keeps the statistics
+    events.init.fire(environment=environment)
     users = [Publisher(environment) for _ in range(busy + idle)]
     for user in users:
         user.client.connection.connect()

@@ -1,5 +1,6 @@
 """The Locust user that a locustfile subclasses."""
 
+import gc
 import itertools
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -16,6 +17,17 @@ from jetray.locust.measurement import report
 from jetray.locust.rows import ROWS
 from jetray.login import Login
 
+
+def _freeze_imports(**_: object) -> None:
+    """Keep garbage collection from scanning the imported modules, as `--processes` does.
+
+    Each such scan stops every user for tens of milliseconds, which would be reported as latency.
+    """
+    gc.collect()
+    gc.freeze()
+
+
+events.init.add_listener(_freeze_imports)
 events.init.add_listener(event_loop.send_interrupt_to_locust)
 events.init.add_listener(last_reports.install)
 events.init.add_listener(hosts.hide_logins)
