@@ -15,5 +15,5 @@ NEW_DATA = "data.partial"
 PENDING_SUFFIX = ".new"  # ends the name of a summary whose data may still be `NEW_DATA`
 PENDING_FILES = (FULL_FILES[0] + PENDING_SUFFIX, INCREMENT_FILES[0] + PENDING_SUFFIX)
 REPLACED_DIR = "replaced.d"  # a backup that was replaced, and is still needed
-TO_KEEP_FILE = "replaced.json"  # lists the files that are on their way to `REPLACED_DIR`
+TO_KEEP_FILE = "replaced.partial"  # lists the files that are on their way to `REPLACED_DIR`
 LOCK_FILE = "write.lock"  # in a bucket, while a command writes to the directory

@@ -64,9 +64,9 @@ async def writing(
             draft.summary.data_checksum = file.checksum
             is_committing = True
             await (path / summary_name).write(json.format(json.encode(draft.summary)) + b"\n")
-        except BaseException as error:
+        except BaseException:
             # A summary whose write got no answer may yet appear, and would need its data.
-            if not is_committing or isinstance(error, OSError):
+            if path.can_rename or not is_committing:
                 with suppress(StoreFailed, TimeoutError):  # the next writer tries again
                     async with asyncio.timeout(CLEANUP_TIMEOUT_S):
                         await (_finish_or_discard(path) if is_staged else path.delete([data_name]))

@@ -37,7 +37,7 @@ class _Upload(NewFile):
         self._buffer: list[bytes] = []
         self._buffered_bytes = self._size_bytes = 0
         self._task: asyncio.Task[None] | None = None  # the multipart upload, once it has begun
-        self._is_complete = self._is_aborted = False
+        self._is_complete = self._is_aborted = self._has_warned = False
         self._filled, self._emptied = asyncio.Event(), asyncio.Event()
 
     def expect(self, size_bytes: int) -> None:
@@ -68,6 +68,12 @@ class _Upload(NewFile):
             with suppress(TimeoutError):
                 async with asyncio.timeout(timeout_s):
                     await self._wait_for_less_than(2 * limits.BATCH_BYTES)
+        if self._buffered_bytes > limits.BUFFER_BYTES // 2 and not self._has_warned:
+            self._has_warned = True
+            self._bucket.warn(
+                f"the upload of {self._bucket.url(self._key)} has stalled: if that lasts, the"
+                " server will end the backup"
+            )
 
     async def complete(self) -> None:
         """Send the rest, and make the object appear."""

@@ -6,7 +6,8 @@ import secrets
 import pytest
 
 from jetray.backup.storage.object_store import limits
-from tests.backup.storage.object_store.servers import BUCKET, S3Server, environment, proxy_to
+from tests.backup.storage.object_store.servers import BUCKET, environment, proxy_to
+from tests.support import tools
 
 
 class Prefix:
@@ -43,9 +44,10 @@ class Prefix:
 
 
 @pytest.fixture(scope="package")
-def s3_server(tmp_path_factory):
-    with S3Server(tmp_path_factory.mktemp("s3")) as server:
-        yield server
+def s3_server(started_s3_server):
+    tools.seaweedfs()
+    started_s3_server.wait()
+    return started_s3_server
 
 
 @pytest.fixture(autouse=True)

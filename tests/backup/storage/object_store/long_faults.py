@@ -44,6 +44,7 @@ async def test_a_store_that_is_killed_and_comes_back(nats_server, s3, proxy):
         s3.server.kill()
         time.sleep(6)
         s3.server.start()
+        s3.server.wait()
 
     proxy.intercept = once(is_part, restart)
     await online(nats_server, "create", "S", s3 / "a")
@@ -57,7 +58,8 @@ async def test_a_store_that_stays_down_is_named(nats_server, s3, proxy, tmp_path
     try:
         said = await online(nats_server, "create", "S", url, "--force", fails=True)
     finally:
-        await asyncio.to_thread(s3.server.start)
+        s3.server.start()
+        await asyncio.to_thread(s3.server.wait)
     assert f"Error: {url}/data.partial: cannot reach" in said
     assert "sound: 3 messages" in await local("verify", url)
 

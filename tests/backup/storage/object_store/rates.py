@@ -38,6 +38,7 @@ async def measure(url, directory, megabytes):
             acks = [await js.publish_async("s", os.urandom(PAYLOAD_BYTES)) for _ in range(100)]
             await asyncio.gather(*acks)
         with S3Server(directory) as s3:
+            await asyncio.to_thread(s3.wait)
             for place in str(directory / "local"), f"s3://{BUCKET}/a":
                 for action in "create S", "create S --force", "restore":
                     if action == "restore":

@@ -32,7 +32,11 @@ def environment(port):
 
 
 class S3Server:
-    """SeaweedFS, with one bucket."""
+    """SeaweedFS, with one bucket. Call `wait` before using it.
+
+    It holds up writes for its first 15 s. Version 4.09 does not, but lets several conditional
+    writes of one object succeed.
+    """
 
     def __init__(self, directory):
         tools.require_program("curl")
@@ -56,9 +60,6 @@ class S3Server:
             for name, secret in SECRETS.items()
         ]
         (self._directory / "s3.json").write_text(json.dumps({"identities": identities}))
-        # Empty volumes, for copies and for the bucket. A new server takes 15 s to add a second one.
-        for name in "1.dat", "1.idx", f"{BUCKET}_2.dat", f"{BUCKET}_2.idx":
-            (self._directory / name).touch()
         names = [
             f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
         ]
@@ -68,8 +69,7 @@ class S3Server:
             " -volume.minFreeSpace=0 -filer.localSocket=filer.sock -s3 -s3.config=s3.json"
             " -s3.localSocket=s3.sock -s3.port.iceberg=0"
         )
-        log = self._directory / "log"
-        with log.open("a") as file:
+        with (self._directory / "log").open("a") as file:
             self._process = subprocess.Popen(
                 [self._program, "server", *options.split(), *(f"-{n}={p}" for n, p in ports)],
                 cwd=self._directory,
@@ -77,12 +77,18 @@ class S3Server:
                 stdout=file,
                 stderr=file,
             )
+
+    def wait(self):
         deadline_s = time.monotonic() + START_TIMEOUT_S
         while not self._has_bucket():
             if self._process.poll() is not None or time.monotonic() > deadline_s:
-                self.kill()
+                log = self._directory / "log"
                 raise AssertionError(f"SeaweedFS did not start:\n{log.read_text()[-2000:]}")
             time.sleep(0.1)
+        store = self.store()
+        store.put("first", b"1")
+        store.copy("first", "second")
+        store.delete(["first", "second"])
 
     def kill(self):
         self._process.kill()

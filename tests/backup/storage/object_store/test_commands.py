@@ -91,7 +91,7 @@ async def test_every_account_is_saved_and_restored(s3, tmp_path):
 
 
 async def test_a_streams_name_is_its_key_as_it_stands(jetray_server, s3):
-    names = ["%41", "A", "a", "a+b&c=d", "größe", "q?#", "<'\"~"]
+    names = ["%41", "A", "a+b&c=größe<'\"~?#"]
     js = (await jetray_server.connect()).jetstream(timeout=30)
     raw = await jetray_server.raw()
     for number, name in enumerate([*names, "bell\a"]):

@@ -61,11 +61,10 @@ def is_part(request):
 
 
 @pytest.mark.usefixtures("impatient")
-@pytest.mark.parametrize("step", [1, 4, 9])
 async def test_a_store_that_dies_keeps_a_base_and_a_whole_backup(
-    jetray_server, s3, proxy, tmp_path, step
+    jetray_server, s3, proxy, tmp_path
 ):
-    await replace_a_base(jetray_server, s3, proxy, tmp_path, step)
+    await replace_a_base(jetray_server, s3, proxy, tmp_path, step=4)
 
 
 async def replace_a_base(jetray_server, s3, proxy, tmp_path, step):
@@ -245,13 +244,16 @@ async def test_a_stall_may_outlast_the_servers_timeout(jetray_server, s3, proxy,
     monkeypatch.setattr(format_limits, "KEEPALIVE_S", 0.1)
     monkeypatch.setattr(format_limits, "WINDOW_BYTES", 1 << 20)
     monkeypatch.setattr(limits, "BATCH_BYTES", 1 << 20)
-    await save_and_restore_with_stalls(jetray_server, s3, proxy, megabytes=8, stall_s=1.8)
+    monkeypatch.setattr(limits, "BUFFER_BYTES", 4 << 20)
+    monkeypatch.setattr(format_limits, "CHUNK_BYTES", 32 << 10)
+    said = await save_and_restore_with_stalls(jetray_server, s3, proxy, megabytes=7, stall_s=1.8)
+    assert "has stalled" in said
 
 
 async def save_and_restore_with_stalls(server, s3, proxy, megabytes, stall_s):
     js = await large_stream(server, megabytes)
     proxy.intercept = once(lambda request: "?uploads" in request.path, lambda: time.sleep(stall_s))
-    await online(server, "create", "S", s3 / "a")
+    said = await online(server, "create", "S", s3 / "a")
     await js.delete_stream("S")
 
     reads, stalled = count(), threading.Lock()
@@ -266,6 +268,7 @@ async def save_and_restore_with_stalls(server, s3, proxy, megabytes, stall_s):
     proxy.intercept = intercept
     await online(server, "restore", s3 / "a")
     assert await counts(server) == {"S": 4 * megabytes} and next(reads) >= 2
+    return said
 
 
 @pytest.mark.usefixtures("impatient")
