@@ -1,14 +1,15 @@
-"""A user's Ray Data program, timed: `script write|read URLS ROWS SIZE CONCURRENCY BROKER_PID...`.
+"""A user's Ray Data program, timed: `script URLS REPLICAS ROWS SIZE CONCURRENCY BROKER_PID...`.
 
 Its start is all that comes before Ray Data can run a task at once: the imports, Ray, its workers
 and Ray Data's own actors. Making the dataset to write is in no figure.
 """
 
+import asyncio
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,8 @@ import ray.data
 
 from jetray.actors.data_dir.bootstrap import LOOPBACK
 from jetray.actors.ray import compat
-from jetray.data import read_stream, write_stream
+from jetray.data import Login, read_stream, write_stream
+from jetray.data.connection import connect, retrying
 from loadtest.processes import MemoryGrowth
 
 BLOCK_ROWS = 125_000
@@ -43,44 +45,68 @@ def cpu_of_all_s(broker_pids: Sequence[int]) -> list[float]:
     return totals
 
 
-def run(action: str, urls: str, rows: int, size: int, concurrency: int, *broker_pids: int) -> None:
+def configure(urls: str, action: str, name: str, replicas: int, **options: bool) -> None:
+    async def request() -> None:
+        config = {"name": name, "subjects": ["rows.*"], "num_replicas": replicas} | options
+        async with connect(urls.split(","), Login()) as connection:
+            body = None if action == "DELETE" else config
+            await retrying(name, lambda: connection.request(f"STREAM.{action}.{name}", dict, body))
+
+    asyncio.run(request())
+
+
+def run(urls: str, replicas: int, rows: int, size: int, concurrency: int, *broker: int) -> None:
     cores = int(ray.cluster_resources()["CPU"])
     ray.data.range(cores, override_num_blocks=cores).materialize()
     start_s = time.time() - psutil.Process().create_time()
-    if action == "write":
-        numbers = ray.data.range(rows, override_num_blocks=-(-rows // BLOCK_ROWS))
-        dataset = numbers.map_batches(partial(make_rows, size=size), batch_format="pyarrow")
-        dataset = dataset.materialize()
-    with MemoryGrowth(os.getpid()) as growth:
-        for process in psutil.Process().children(recursive=True):
-            if process.name().startswith("ray::IDLE"):
-                growth.follow(process.pid, "worker")
-        began_s, cpu_before_s = time.perf_counter(), cpu_of_all_s(broker_pids)
-        if action == "write":
-            moved = write_stream(dataset, "ROWS", servers=urls, concurrency=concurrency)
-        else:
-            batches: Any = read_stream("ROWS", servers=urls).iter_batches(
-                batch_size=None, batch_format="pyarrow"
-            )
-            moved = sum(map(len, batches))
-        took_s, cpu_after_s = time.perf_counter() - began_s, cpu_of_all_s(broker_pids)
-    own_us, broker_us = ((cpu_after_s[at] - cpu_before_s[at]) / rows * 1e6 for at in (0, 1))
-    if moved != rows:
-        raise SystemExit(f"{moved:,} rows were moved, not {rows:,}")
-    print(
-        f"{rows / took_s:,.0f} rows/s in {took_s:.1f} s;"
-        f" {rows / (took_s + start_s):,.0f} rows/s with the {start_s:.1f} s of starting;"
-        f" CPU per row {own_us:.1f} µs, and {broker_us:.1f} in the broker;"
-        f" largest worker {growth.by_kind_mb().get('worker')} MB"
-    )
+    print(f"  starting: {start_s:.1f} s", flush=True)
+    numbers = ray.data.range(rows, override_num_blocks=-(-rows // BLOCK_ROWS))
+    dataset = numbers.map_batches(partial(make_rows, size=size), batch_format="pyarrow")
+    dataset = dataset.materialize()
+
+    def write(stream: str) -> int:
+        return write_stream(dataset, stream, servers=urls, concurrency=concurrency)
+
+    def read(stream: str) -> int:
+        found = read_stream(stream, servers=urls)
+        batches: Any = found.iter_batches(batch_size=None, batch_format="pyarrow")
+        return sum(map(len, batches))
+
+    def timed(label: str, move: Callable[[str], int], stream: str) -> None:
+        with MemoryGrowth(broker[0]) as growth:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.name().startswith("ray::IDLE"):
+                        growth.follow(process.pid, "worker, in all")
+            began_s, before_s = time.perf_counter(), cpu_of_all_s(broker)
+            moved = move(stream)
+            took_s, after_s = time.perf_counter() - began_s, cpu_of_all_s(broker)
+        if moved != rows:
+            raise SystemExit(f"{label} moved {moved:,} rows, not {rows:,}")
+        own_us, broker_us = ((after_s[at] - before_s[at]) / rows * 1e6 for at in (0, 1))
+        grown = {kind: mb for kind, mb in growth.by_kind_mb().items() if mb >= 10}
+        print(
+            f"  {label}: {rows / took_s:,.0f} rows/s, or {rows / (took_s + start_s):,.0f} with"
+            f" starting; CPU per row {own_us:.1f} µs, and {broker_us:.1f} in the broker;"
+            f" MB grown: {grown}",
+            flush=True,
+        )
+
+    configure(urls, "CREATE", "PLAIN", replicas)
+    timed("write", write, "PLAIN")
+    timed("read", read, "PLAIN")
+    configure(urls, "UPDATE", "PLAIN", replicas, allow_direct=True)
+    timed("read, with allow_direct", read, "PLAIN")
+    configure(urls, "DELETE", "PLAIN", replicas)
+    configure(urls, "CREATE", "ATOMIC", replicas, allow_atomic=True)
+    timed("write, with allow_atomic", write, "ATOMIC")
 
 
 if __name__ == "__main__":
-    action, urls, *numbers = sys.argv[1:]
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's socket paths must be short
         # A Ray of the default size, which looks for no cloud's metadata service.
         compat.init_local(Path(home), LOOPBACK, True, None)
         try:
-            run(action, urls, *map(int, numbers))
+            run(sys.argv[1], *map(int, sys.argv[2:]))
         finally:
             ray.shutdown()
