@@ -52,7 +52,7 @@ class Storer:
                     return
                 if record.stored:
                     later = {*range(unstored[0], len(batch.hashes))} - {*unstored}
-                    last = max(later, default=len(batch.hashes))
+                    last = max(later, default=0)
                     overtaken.update(at for at in unstored if at < last)
                 await self._send(batch, unstored)
                 if record.unconfirmed:
