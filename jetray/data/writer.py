@@ -86,7 +86,7 @@ class StreamWriter:
 
     def rounds(self, messages: pa.RecordBatch) -> Iterator[Round]:
         """Check the next messages, and cut them into rounds. Each must be stored in its turn."""
-        messages = self.prepare(messages)
+        messages = self._prepare(messages)
         ends = compute.cumulative_sum(_sizes(messages))
         start, most = 0, limits.BATCH_MESSAGES if self.is_atomic else limits.ROUND_MESSAGES
         while start < len(messages):
@@ -96,7 +96,7 @@ class StreamWriter:
             yield Round(self.next_row, messages.slice(start, count), self.last_sequence)
             start += count
 
-    def prepare(self, messages: pa.RecordBatch) -> pa.RecordBatch:
+    def _prepare(self, messages: pa.RecordBatch) -> pa.RecordBatch:
         """Give the next messages their ids, and raise `StreamError` unless the stream takes all."""
         own = compute.binary_replace_slice(messages["header"], 0, len(VERSION), "")
         rest = compute.if_else(compute.equal(own, b""), pa.scalar(b"\r\n\r\n", own.type), own)

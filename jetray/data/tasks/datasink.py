@@ -1,7 +1,7 @@
 """The Ray Data datasink of a stream, whose retried tasks store nothing twice and lose nothing.
 
-A task records each round with the `ProgressKeeper` before it sends it. A retry skips the rows
-that are stored, and lets the writer settle the round in doubt. That is right only if the retry has
+A task records each batch with the `ProgressKeeper` before it sends it. A retry skips the rows
+that are stored, and lets the writer settle the batch in doubt. That is right only if the retry has
 the same rows, so it first compares their digest.
 """
 
@@ -28,7 +28,7 @@ from jetray.data.rows import SCHEMA
 from jetray.data.stream_info import StreamInfo
 from jetray.data.tasks.access import Access
 from jetray.data.tasks.progress import Progress, progress_keeper
-from jetray.data.writer import Round, StreamWriter, check_messages, new_write_id, writable_info
+from jetray.data.writer import StreamWriter, check_messages, new_write_id, writable_info
 
 _log = logging.getLogger(__name__)
 
@@ -100,12 +100,11 @@ class _Attempt:
         for messages in _joined(_encoded(tables, sink.subject)):
             if self._rows < self._earlier.sent:
                 messages = await self._skip_sent(writer, messages)
-            writer.next_row = first_row = self._rows
+            writer.next_row = self._rows
             for round_ in writer.rounds(messages):
-                self._add_to_digest(
-                    messages.slice(round_.first_row - first_row, len(round_.messages))
-                )
-                await self._record(round_.first_row, round_.after_sequence)
+                if round_.first_row == self._rows:  # the first, so all have passed the checks
+                    self._add_to_digest(messages)
+                    await self._record(round_.first_row, round_.after_sequence)
                 await writer.store(round_)
             if self._rows >= self._earlier.sent:
                 await self._record(self._rows, writer.last_sequence)
@@ -124,11 +123,11 @@ class _Attempt:
             if self._digest.digest() != earlier.digest:
                 raise self._other_rows()
             if self._in_doubt:
-                writer.next_row = earlier.stored
-                prepared = writer.prepare(concat_batches(self._in_doubt))
-                round_ = Round(earlier.stored, prepared, earlier.after_sequence)
-                round_.sent_s = self._earlier_sent_s, time.monotonic()
-                await writer.store(round_)
+                writer.next_row, ended_s = earlier.stored, time.monotonic()
+                for round_ in writer.rounds(concat_batches(self._in_doubt)):  # the same as before
+                    round_.after_sequence = earlier.after_sequence
+                    round_.sent_s = self._earlier_sent_s, ended_s
+                    await writer.store(round_)
         return messages[len(sent) :]
 
     def _add_to_digest(self, messages: pa.RecordBatch) -> None:
@@ -207,7 +206,7 @@ def _encoded(tables: list[pa.Table], subject: str | None) -> Iterator[pa.RecordB
                 " them, or rename data to have each row written as JSON"
             )
         fitting = len(table) * limits.ENCODED_BYTES // max(table.nbytes, 1)
-        for rows in table.to_batches(min(max(fitting, 1), 2 * limits.ROUND_MESSAGES)):
+        for rows in table.to_batches(min(max(fitting, 1), limits.ROUND_MESSAGES)):
             yield to_messages(rows, subject)
 
 

@@ -53,7 +53,7 @@ class ProgressKeeper:
         return True
 
     def close(self, write_id: str) -> tuple[int, int] | None:
-        """Stop a write's tasks at their next rounds, and return the rows stored and sent in all."""
+        """Stop the tasks at their next batches, and return the rows stored and sent in all."""
         if write_id not in self._writes:
             return None
         tasks = [each.progress for each in self._writes.pop(write_id).values()]

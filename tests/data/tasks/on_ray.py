@@ -169,7 +169,7 @@ async def test_a_failed_write_says_why_and_how_much_is_stored(jetray_server):
     for dataset, options, text in [
         (dataset_of(good), {"subject": "t.a"}, "does not take the subject 't.a'"),
         (dataset_of(good.append_column("id", [1] * 5)), {}, "id would be lost.*stored 0 rows"),
-        (dataset_of(numbered(ROWS), bad), {}, f"'a b'.*stored {ROWS:,} rows"),
+        (dataset_of(numbered(ROUND), bad), {}, f"'a b'.*stored {ROUND:,} rows"),
         (
             dataset_of(good),
             {"servers": f"127.0.0.1:{jetray_server.broker.unused_port()}"},
