@@ -21,7 +21,7 @@ CHECK_PYTHON := compiling/supported_python.py
 # Set if .venv has a Python that jetray does not support, or one that has gone. It is then replaced.
 STALE_VENV := $(if $(wildcard .venv/pyvenv.cfg),$(shell $(BIN)/python $(CHECK_PYTHON) 2>/dev/null || echo stale-venv))
 
-.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale soak loadtest test-cluster test-pools test-object-store test-existing-ray test-containers test-install lock clean stale-venv
+.PHONY: help install tools run test lint format docs sim fuzz faults bench measure scale soak loadtest test-cluster test-pools test-toolkit test-object-store test-existing-ray test-containers test-install lock clean stale-venv
 
 help: ## List the targets. Most take ARGS="..."
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "%-19s%s\n", $$1, $$2}'
@@ -87,6 +87,10 @@ test-cluster: install ## Run `ray up` on test hosts, under load and faults; need
 test-pools: install ## Take deployed worker pools through upgrades, mistakes and failures
 	$(BIN)/pytest tests/workers/pools/deployed/second_day.py $(ARGS)
 
+test-toolkit: install tools ## Kill Ray Data's tasks, and nats-server's leader under the client
+	$(BIN)/pytest tests/data/tasks/on_ray.py $(ARGS)
+	$(BIN)/pytest tests/client/nats_failover.py $(ARGS)
+
 test-object-store: install tools ## Back up to an S3 server that stalls and dies, with the real timeouts; needs micromamba
 	$(BIN)/pytest tests/backup/storage/object_store/long_faults.py $(ARGS)
 
@@ -96,7 +100,7 @@ test-existing-ray: install ## Deploy on a stock Ray cluster on test hosts, under
 test-containers: install .tools/containers/ready ## Lint and run the files in deploy/ on test hosts; needs root, Go, micromamba and debootstrap
 	$(BIN)/python -m tests.containers $(ARGS)
 
-test-install: install ## Install from a wheel and a git URL, with a C compiler and without, and run each
+test-install: install tools ## Install from a wheel and a git URL, with a C compiler and without, and run each
 	$(BIN)/python -m tests.install $(ARGS)
 
 lock: $(BIN)/uv ## Pin what pyproject.toml asks for; ARGS=--upgrade takes the newest versions

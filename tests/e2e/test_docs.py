@@ -127,6 +127,17 @@ NOT_ON_THE_TOUR = {
     "jetray worker list": "tests/workers/pools/deployed",
     "jetray worker logs": "tests/workers/pools/deployed",
     "jetray worker stop": "tests/workers/pools/deployed",
+    "nats stream add SHOP": "tests/locust/test_runs.py",
+    "nats consumer add SHOP": "tests/locust/test_runs.py",
+    "nats stream add LARGE": "tests/data/tasks/on_ray.py",
+    "nats stream add PARCELS": "tests/data/files/test_guide.py",
+    "nats stream add ARCHIVE": "tests/data/files/test_guide.py",
+    "nats stream get ARCHIVE": "tests/data/files/test_guide.py",
+    "jetray export": "tests/data/files/test_guide.py",
+    "jetray import": "tests/data/files/test_guide.py",
+    "jetray backup create ORDERS s3://": "tests/backup/storage/object_store",
+    "jetray backup create --all s3://": "tests/backup/storage/object_store",
+    "jetray backup verify s3://": "tests/backup/storage/object_store",
     "jetray recover": "tests/cli/cluster/test_commands.py",
     "jetray config reload": "tests/e2e/cluster/test_security.py",
 }
@@ -230,7 +241,8 @@ async def test_getting_started_and_then_the_tour_on_one_cluster(jetray_cluster, 
         for page, steps in TOUR.items():
             if page == "operations/scaling":
                 await jetray_cluster.broker.add_node()
-            written = commands(page_text(page))
+            # With no keys, a command on a bucket would look for a cloud's metadata service.
+            written = [line for line in commands(page_text(page)) if "s3://" not in line]
             for start, expected in steps:
                 lines = (
                     [start[1:]] if start[0] == "+" else [c for c in written if c.startswith(start)]

@@ -5,8 +5,8 @@ import shutil
 import tempfile
 
 from loadtest.brokers import ROOT
-from tests.install import checks
-from tests.install.environments import METHODS, InstallMethod, install_all
+from tests.install import checks, toolkit
+from tests.install.environments import METHODS, WITH_EXTRAS, InstallMethod, install_all
 
 INSTALLED = ROOT / "build" / "installed"  # a link to the environments, between the two phases
 # The other two are shown to have the same files.
@@ -27,10 +27,16 @@ def check(methods_to_run):
         if method in methods_to_run:
             checks.check_imports(home, method)
             checks.check_main_job(home, method)
+            if method != WITH_EXTRAS:
+                toolkit.check_missing_extras(home)
         print(
             f"{'ran the main job' if method in methods_to_run else 'has all its files'}: {method}",
             flush=True,
         )
+    toolkit.check_tests_and_types(home := INSTALLED.resolve() / str(WITH_EXTRAS))
+    if methods_to_run == METHODS:
+        toolkit.check_guides(home)
+    print(f"used the toolkit: {WITH_EXTRAS}")
     remove()
 
 
@@ -45,7 +51,9 @@ def main():
     parser.add_argument(
         "--only", choices=["install", "run"], help="one phase; only installing needs a network"
     )
-    parser.add_argument("--short", action="store_true", help="start Ray from two of the four")
+    parser.add_argument(
+        "--short", action="store_true", help="start Ray from two of the four, and run no guide"
+    )
     options = parser.parse_args()
     if options.only != "run":
         install()

@@ -6,18 +6,24 @@ from pathlib import Path
 
 from jetray.compiled import CYTHON_MODULES, hot_modules
 from loadtest.brokers import ROOT, JetrayUp
-from tests.install.environments import run, source_files
+from tests.install.environments import WITH_EXTRAS, run, source_files
 
 _IMPORT_ALL = """
-import importlib, pkgutil, jetray.compiled
-for found in pkgutil.walk_packages(jetray.__path__, "jetray."):
-    if not found.name.endswith("__main__"):
-        module = importlib.import_module(found.name)
-        print(found.name, jetray.compiled.is_compiled(module), module.__file__)
+import importlib, pkgutil, sys, jetray.compiled
+def walk(package):
+    for found in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
+        if not found.name.endswith("__main__") and not found.name.startswith(tuple(sys.argv[1:])):
+            module = importlib.import_module(found.name)
+            print(found.name, jetray.compiled.is_compiled(module), module.__file__)
+            if found.ispkg:
+                walk(module)
+walk(jetray)
 """
+_PATCHING = ("jetray.locust",)  # gevent must be the first import of its process
+_NEED_EXTRAS = "jetray.data.", "jetray.backup.storage.object_store", "jetray.pytest_plugin"
 
 
-class _Installed(JetrayUp):
+class InstalledCluster(JetrayUp):
     """`jetray up`, run from an installed environment and not from this checkout."""
 
     def commands(self):
@@ -49,7 +55,8 @@ def check_files(home, method):
 
 def check_imports(home, method):
     """Every module loads with the declared dependencies alone, compiled where it should be."""
-    lines = run("venv/bin/python", "-c", _IMPORT_ALL, cwd=home).splitlines()
+    left_out = _PATCHING if method == WITH_EXTRAS else _PATCHING + _NEED_EXTRAS
+    lines = run("venv/bin/python", "-c", _IMPORT_ALL, *left_out, cwd=home).splitlines()
     rows = [line.split(" ", 2) for line in lines]
     files = {name: Path(file) for name, _, file in rows}
     assert "jetray.gateway.gateway" in files
@@ -63,7 +70,7 @@ def check_main_job(home, method):
     """The README's example, on three nodes: publish to three replicas, and consume."""
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert "num_replicas=3" in example
-    with chdir(home), _Installed(home) as broker:  # Ray's workers import from where it starts
+    with chdir(home), InstalledCluster(home) as broker:  # Ray's workers import from where it starts
         example = example.replace("nats://127.0.0.1:4222", broker.urls[0])
         output = run("venv/bin/python", "-c", example, cwd=home)
     assert output == "stored as 1\ngot one tea\n", f"{method} says {output!r}"

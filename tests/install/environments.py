@@ -30,6 +30,9 @@ METHODS = [
 ]
 
 
+WITH_EXTRAS = InstallMethod("wheel", compiler=True)  # and with what its users test with
+
+
 def run(*command, cwd, **env):
     """Run a command that must succeed, and return its output.
 
@@ -71,7 +74,10 @@ def _install(home, method):
         run(*git, "commit", "--no-gpg-sign", "--no-verify", "-m", home, cwd=source)
         wanted = f"jetray @ git+{source.as_uri()}"
     run(UV, "venv", "--python", sys.executable, "venv", cwd=home)
+    packages = [wanted]
+    if method == WITH_EXTRAS:
+        packages = [f"{wanted}[data,locust,object-store]", "mypy", "pytest", "pytest-asyncio"]
     pins = ["--constraints", ROOT / "requirements.lock"]
-    run(UV, "pip", "install", "--python", "venv/bin/python", *pins, wanted, cwd=home, **env)
+    run(UV, "pip", "install", "--python", "venv/bin/python", *pins, *packages, cwd=home, **env)
     shutil.rmtree(source)
     return method
