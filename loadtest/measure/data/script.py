@@ -79,15 +79,19 @@ def run(urls: str, replicas: int, rows: int, size: int, concurrency: int, *broke
                     if process.name().startswith("ray::IDLE"):
                         growth.follow(process.pid, "worker, in all")
             began_s, before_s = time.perf_counter(), cpu_of_all_s(broker)
+            psutil.cpu_percent()
             moved = move(stream)
+            busy = psutil.cpu_percent() / 100
             took_s, after_s = time.perf_counter() - began_s, cpu_of_all_s(broker)
         if moved != rows:
             raise SystemExit(f"{label} moved {moved:,} rows, not {rows:,}")
         own_us, broker_us = ((after_s[at] - before_s[at]) / rows * 1e6 for at in (0, 1))
+        own = (own_us + broker_us) * rows / 1e6 / took_s / (os.cpu_count() or 1)
         grown = {kind: mb for kind, mb in growth.by_kind_mb().items() if mb >= 10}
         print(
             f"  {label}: {rows / took_s:,.0f} rows/s, or {rows / (took_s + start_s):,.0f} with"
             f" starting; CPU per row {own_us:.1f} µs, and {broker_us:.1f} in the broker;"
+            f" cores idle {1 - busy:.0%}, taken by other programs {max(busy - own, 0):.0%};"
             f" MB grown: {grown}",
             flush=True,
         )
