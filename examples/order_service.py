@@ -103,8 +103,10 @@ class Orders:
         return order
 
     async def execute(self, order_id: str, decide: Command, command_id: str | None = None) -> None:
-        """Run a command. With a `command_id`, it takes effect once however often it is run."""
+        """Run a command. With a `command_id`, it takes effect on this order only once."""
         prefix = f"shop.{token(order_id)}"
+        if command_id is not None:  # an id must be unique in the stream, and not only in its order
+            command_id = f"{prefix}.{token(command_id)}"
         for _ in range(ATTEMPTS):
             order = await self.load(order_id)
             if command_id in order.commands:

@@ -51,9 +51,11 @@ async def test_a_command_that_is_repeated_a_day_later_takes_effect_once(
     orders: Orders, jetray_broker: Broker
 ) -> None:
     await orders.execute("7", add_item("tea", 450), command_id="click-1")
+    await orders.execute("8", add_item("jam", 380), command_id="click-1")
     await jetray_broker.advance(timedelta(days=1))
     await orders.execute("7", add_item("tea", 450), command_id="click-1")
     assert (await orders.load("7")).items == {"tea": 1}
+    assert (await orders.load("8")).items == {"jam": 1}
 
 
 @pytest.mark.asyncio

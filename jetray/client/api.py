@@ -63,6 +63,10 @@ class Denied(Refused):
     """The connection's user has no permission for a subject."""
 
 
+class _Transform(Struct):
+    src: str = ""  # empty for every subject
+
+
 class Config(Struct):
     """The part of a stream's config that the client needs, from either server."""
 
@@ -75,17 +79,19 @@ class Config(Struct):
     duplicate_window: int = 0
     no_ack: bool = False
     allow_rollup_hdrs: bool = False
-    subject_transform: object = None
+    subject_transform: _Transform | None = None
 
 
 class _State(Struct):
     last_seq: int
+    last_ts: str
 
 
 class Info(Struct):
     """The response to `STREAM.INFO`."""
 
     config: Config
+    created: str
     state: _State
 
 

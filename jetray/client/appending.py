@@ -16,7 +16,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 from nats.aio.msg import Msg
 
 from jetray.client import reading
@@ -34,7 +34,9 @@ from jetray.client.api import (
 )
 from jetray.client.errors import ClientError, Conflict, OutcomeUnknown, Refused
 from jetray.client.events import EXPECTED_STREAM, MESSAGE_ID, Appended, Event
+from jetray.protocol import subjects
 from jetray.protocol.api import errors
+from jetray.protocol.api.errors import ErrorBody
 
 BATCH_IDLE_S = 10.0  # after which both servers abandon an open batch, by default
 
@@ -56,6 +58,11 @@ class _Ack(Struct):
     stream: str
     seq: int
     duplicate: bool = False
+
+
+class _Reply(Struct):
+    stream: str = ""
+    error: ErrorBody | None = None
 
 
 def is_own_id(id: str) -> bool:
@@ -82,13 +89,30 @@ class Append:
 
     async def run(self) -> Appended:
         try:
-            return await self._try_until_answered()
+            appended = await self._try_until_answered()
+            other = await self._other_aggregate(appended)
         except Conflict:
             raise
         except ClientError as error:
             if self._doubt_since is None:
                 raise
             raise OutcomeUnknown(str(error), self._id) from error
+        if other:
+            raise Refused(
+                f"the id {self._id!r} belongs to an append to {other!r}, in another aggregate:"
+                " an id must be unique in the stream",
+                errors.ATOMIC_DUPLICATE.err_code,
+            )
+        return appended
+
+    async def _other_aggregate(self, appended: Appended) -> str:
+        """Return the subject of the event that has the id, if it is outside the aggregate."""
+        if appended.duplicate and self._id_is_given and self._expected:
+            event = await reading.next_event(self._api, ">", appended.version - 1, self._tries)
+            if event and event.sequence == appended.version:
+                aggregate = self._expected.aggregate.encode()
+                return "" if subjects.matches(aggregate, event.subject.encode()) else event.subject
+        return ""
 
     async def _try_until_answered(self) -> Appended:
         api, stepwise = self._api, False
@@ -141,8 +165,10 @@ class Append:
         answers: dict[int, Msg] = {}
 
         def on_reply(reply: Msg) -> None:
-            answers[int(reply.subject.rpartition(".")[2])] = reply
-            replies.notify()
+            place = int(reply.subject.rpartition(".")[2])
+            if self._is_answer(reply) or not (reply.data or place in answers):
+                answers[place] = reply
+                replies.notify()
 
         async with api.inbox(on_reply, ".*") as inbox, api.sending(self._subjects):
             with Cancellation():
@@ -179,12 +205,41 @@ class Append:
         before = self._doubt_since
         self._doubt_since = before or (time.time(), time.monotonic())
         try:
-            reply = await self._api.request(subject, data, self._tries, headers)
+            if before:
+                reply = await self._request(subject, data, headers)
+            else:  # this needs no subscription, but gives the first reply, whoever sent it
+                reply = await self._api.request(subject, data, self._tries, headers)
             ack = self._api.decode(reply, _Ack)
         except (Refused, NotTaken):
             self._doubt_since = before
             raise
         return Appended(ack.seq, ack.duplicate)
+
+    async def _request(self, subject: str, data: bytes, headers: dict[str, str]) -> bytes:
+        """Publish a message, and return the stream's reply, though other subscribers reply too."""
+        api, replies = self._api, Replies()
+        answers: list[Msg] = []
+
+        def on_reply(reply: Msg) -> None:
+            if self._is_answer(reply):
+                answers.append(reply)
+                replies.notify()
+
+        async with api.inbox(on_reply) as inbox, api.sending([subject]):
+            await api.publish(subject, data, inbox, headers)
+            if not await replies.until(lambda: bool(answers), self._tries.wait_s):
+                raise api.no_reply(subject, self._tries)
+        if has_no_responders(answers[0]):
+            raise NoResponders(f"nothing answers on {subject!r}")
+        return answers[0].data
+
+    def _is_answer(self, reply: Msg) -> bool:
+        """Whether a reply is an ack or an error of the server's."""
+        try:
+            answer = json.decode(reply.data, type=_Reply)
+        except DecodeError:
+            return has_no_responders(reply)
+        return answer.stream == self._api.stream or answer.error is not None
 
     async def _settle(self, refusal: Refused) -> Appended:
         """Learn whether a refusal only means that the events are stored already, or raise it.
@@ -233,7 +288,7 @@ class Append:
         """
         api = self._api
         headers = {MESSAGE_ID: self._id, EXPECTED_STREAM: api.stream, "Nats-Rollup": "none"}
-        reply = await api.request(self._subjects[-1], b"", self._tries, headers)
+        reply = await self._request(self._subjects[-1], b"", headers)
         with suppress(Refused):
             return api.decode(reply, _Ack).seq
         return 0

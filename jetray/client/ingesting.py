@@ -41,6 +41,7 @@ class _Reply(Struct):
     """A flow ack, a gap, an error, or the ack that ends a batch."""
 
     type: str = ""
+    stream: str = ""
     seq: int = 0
     msgs: int = 0
     count: int | None = None
@@ -262,7 +263,7 @@ class _Batch:
             self._refused(int(number), self._api.failure(reply.error))
         elif reply.type == "ack":
             self.stored, self._ack_every = max(self.stored, reply.seq), max(reply.msgs, 1)
-        elif reply.count is not None and not reply.error:
+        elif reply.count is not None and reply.stream == self._api.stream and not reply.error:
             self.stored, self.last_sequence, self._has_ended = reply.count, reply.seq, True
 
     def _refused(self, number: int, failure: Exception | None) -> None:

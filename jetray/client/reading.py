@@ -64,18 +64,24 @@ async def next_event(api: Api, subject: str, after: int, tries: Tries) -> Stored
 
 async def read(api: Api, subject: str, after: int) -> AsyncGenerator[StoredEvent, None]:
     if subject == ">":  # nats-server finds no last message for it, if the newest was deleted
-        last, end = None, (await api.info(api.tries())).state.last_seq
+        first, last, state = None, None, (await api.info(api.tries())).state
+        end, end_ns = state.last_seq, parse_time(state.last_ts)
     else:
-        last = await _get(api, {"last_by_subj": subject}, api.tries())
-        end = last.sequence if last else 0
+        last, first = await asyncio.gather(
+            _get(api, {"last_by_subj": subject}, api.tries()),
+            next_event(api, subject, after, api.tries()),
+        )
+        end, end_ns = (last.sequence, last.time_ns) if last else (0, 0)
     pages = _Pages(api, subject, end)
     try:
         while after < end:
             page = [last] if last and after + 1 == end else await pages.fetch(after)
             if not page:
-                if (event := await next_event(api, subject, after, api.tries())) is None:
+                if (event := first or await next_event(api, subject, after, api.tries())) is None:
                     return
-                page = [event]
+                first, page = None, [event]
+            if page[-1].time_ns > end_ns:
+                await _check_not_recreated(api, end_ns, page[-1].time_ns)
             if page[-1].sequence >= end:
                 await pages.close()
             for event in page:
@@ -85,6 +91,12 @@ async def read(api: Api, subject: str, after: int) -> AsyncGenerator[StoredEvent
             after = page[-1].sequence
     finally:
         await pages.close()
+
+
+async def _check_not_recreated(api: Api, earlier_ns: int, later_ns: int) -> None:
+    """Raise `Refused` if the stream was created between the times of two of its messages."""
+    if earlier_ns < parse_time((await api.info(api.tries())).created) <= later_ns:
+        raise Refused(f"stream {api.stream} was deleted and created again during the read")
 
 
 async def _get(api: Api, request: dict[str, object], tries: Tries) -> StoredEvent | None:

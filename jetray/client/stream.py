@@ -7,7 +7,7 @@ from typing import Literal
 from nats.aio.client import Client
 
 from jetray.client import groups, ingesting, reading
-from jetray.client.api import Api, check_name
+from jetray.client.api import Api, Config, check_name
 from jetray.client.appending import Append, Expected, is_own_id
 from jetray.client.errors import Refused
 from jetray.client.events import (
@@ -38,7 +38,7 @@ class Stream:
             raise ValueError(f"timeout_s must be over 0, not {timeout_s}")
         self.name = name
         self._api = Api(client, name, timeout_s)
-        self._keeps_ids = False  # as far as is known
+        self._config: Config | None = None  # as last seen
 
     async def append(
         self,
@@ -65,8 +65,8 @@ class Stream:
             check_header("id", id)
             if not 0 < len(id.encode()) <= ID_BYTES:
                 raise ValueError(f"an id must have 1 to {ID_BYTES} bytes")
-            if expected is None and not is_own_id(id):
-                await self._require_duplicate_window()
+        if (expected or id) and not is_own_id(id or ""):
+            await self._require_guard(batch, expected)
         return await Append(self._api, batch, expected, id).run()
 
     def read(self, subject: str = ">", *, after: int = 0) -> AsyncGenerator[StoredEvent, None]:
@@ -124,14 +124,28 @@ class Stream:
         """Return a handle for an existing group. This makes no request."""
         return groups.Group(self._api, name)
 
-    async def _require_duplicate_window(self) -> None:
-        if not self._keeps_ids:
-            if not (await self._api.info(self._api.tries())).config.duplicate_window:
-                raise Refused(
-                    f"stream {self.name} has a duplicate_window of 0, so it would store a repeated"
-                    " id again: set one, or pass expected_version"
+    async def _require_guard(self, events: list[Event], expected: Expected | None) -> None:
+        """Refuse an append whose expected version, or else whose id, the stream would ignore."""
+        if self._config is None or _why_unguarded(self._config, events, expected):
+            self._config = (await self._api.info(self._api.tries())).config
+            if reason := _why_unguarded(self._config, events, expected):
+                raise Refused(f"stream {self.name} {reason}")
+
+
+def _why_unguarded(config: Config, events: list[Event], expected: Expected | None) -> str:
+    if expected is None and not config.duplicate_window:
+        return (
+            "has a duplicate_window of 0, so it would store a repeated id again:"
+            " set one, or pass expected_version"
+        )
+    if expected and (transform := config.subject_transform):
+        for event in events:
+            if subjects.matches((transform.src or ">").encode(), event.subject.encode()):
+                return (
+                    f"has a subject_transform for {event.subject!r}, so expected_version would not"
+                    " see the stored events: remove the transform, or use another subject"
                 )
-            self._keeps_ids = True
+    return ""
 
 
 def _expected(

@@ -1,4 +1,4 @@
-"""One server of each kind for a module's tests, since they need only a new stream each."""
+"""One server of each kind for all the tests here, since they need only a new stream each."""
 
 import pytest
 import pytest_asyncio
@@ -27,7 +27,7 @@ authorization {{users = [
 """
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["nats_server", "jetray"])
+@pytest_asyncio.fixture(scope="package", loop_scope="package", params=["nats_server", "jetray"])
 async def broker(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("broker")
     if request.param == "jetray":
@@ -39,8 +39,9 @@ async def broker(request, tmp_path_factory):
             yield server
 
 
-@pytest_asyncio.fixture(loop_scope="module")
-async def rig(broker):
+@pytest_asyncio.fixture(loop_scope="package")
+async def rig(broker, monkeypatch):
+    monkeypatch.setattr(api, "_DENIAL_POLL_S", 0.005)
     async with Proxy(broker.ports[0]) as proxy, Rig(broker, proxy) as rig:
         yield rig
 
@@ -48,4 +49,4 @@ async def rig(broker):
 @pytest.fixture
 def impatient(monkeypatch):
     """Has the client wait only briefly for its first reply. Later waits still double."""
-    monkeypatch.setattr(api, "FIRST_WAIT_S", 0.1)
+    monkeypatch.setattr(api, "FIRST_WAIT_S", 0.03)

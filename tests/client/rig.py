@@ -37,7 +37,7 @@ class Rig:
         async def ignore(error):
             pass
 
-        options = {"reconnect_time_wait": 0.02, "max_reconnect_attempts": -1, "error_cb": ignore}
+        options = {"reconnect_time_wait": 0.005, "max_reconnect_attempts": -1, "error_cb": ignore}
         self._clients.append(await nats.connect(url, user=user, password=user, **options))
         return self._clients[-1]
 

@@ -5,7 +5,7 @@ import copy
 from contextlib import suppress
 
 import pytest
-from nats.js.api import StreamSource
+from nats.js.api import StreamSource, SubjectTransform
 
 from jetray.client import (
     Appended,
@@ -21,7 +21,7 @@ from jetray.client import (
 from tests.client.rig import events
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 ACK, COMMIT = b'"batch":', b"Nats-Batch-Commit"
 NEW = {"aggregate": "s.1.*", "expected_version": 0}
@@ -185,7 +185,10 @@ async def test_without_a_window_only_a_version_makes_a_retry_safe(rig, impatient
 
 @either_way
 async def test_the_id_of_an_unknown_outcome_settles_it_later(rig, expecting):
-    direct, stream = await rig.create(), await rig.proxied(timeout_s=0.2)
+    direct, stream = await rig.create(), await rig.proxied()
+    with pytest.raises(Conflict):  # which has it fetch the stream's config, in its own time
+        await stream.append(events("a"), expected_version=1)
+    stream._api.timeout_s = 0.05
     task, _ = await lose_ack(rig, stream.append(events("a", "b"), **expecting))
     with pytest.raises(OutcomeUnknown, match="repeat the append with id=") as raised:
         await task
@@ -204,6 +207,34 @@ async def test_a_cancelled_append_can_be_repeated_with_its_id(rig):
     decided_again = {"aggregate": "s.1.*", "expected_version": 2, "id": "command"}
     assert await direct.append(events("b"), **decided_again) == Appended(2, True)
     assert await rig.stored() == ["a", "b"]
+
+
+async def test_an_id_of_another_aggregate_is_refused(rig):
+    stream = await rig.create()
+    await stream.append(events("a"), **NEW, id="command")
+    with pytest.raises(Refused, match=r"belongs to an append to 's\.1\.a'"):
+        await stream.append(events("b", order=2), expected_version=0, id="command")
+    assert await rig.stored() == ["a"]
+
+
+async def test_a_version_is_refused_for_a_subject_that_the_stream_transforms(rig):
+    stream = await rig.create(subject_transform=SubjectTransform(src="s.1.*", dest="t"))
+    assert await stream.append(events("a", order=2), expected_version=0) == Appended(1)
+    with pytest.raises(Refused, match=r"subject_transform for 's\.1\.b'"):
+        await stream.append(events("b"), **NEW)
+    assert await rig.stored() == ["a"]
+
+
+async def test_the_replies_of_another_subscriber_are_not_taken_for_acks(rig):
+    async def reply(message):
+        if message.reply:
+            await rig.client.publish(message.reply, b'{"count": 1}')
+
+    stream = await rig.create(storage="file")
+    await rig.client.subscribe("s.>", cb=reply)
+    assert (await stream.append(events("a", "b"))).version == 2
+    assert (await stream.ingest(events("c", "d", "e"))).count == 3
+    assert await rig.stored() == list("abcde")
 
 
 async def test_a_conflict_does_not_use_up_an_id(rig):

@@ -6,7 +6,7 @@ from jetray.client import Refused
 from tests.client.rig import events
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 on_jetray = pytest.mark.parametrize("broker", ["jetray"], indirect=True)
 
 

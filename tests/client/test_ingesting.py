@@ -8,7 +8,7 @@ from jetray.client import Event, Ingested, IngestFailed, Refused, Stream, ingest
 from tests.client.rig import numbered
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 def texts(count):
@@ -79,7 +79,6 @@ async def test_ids_make_a_repeat_harmless(rig):
     assert await rig.stored() == texts(30)
 
 
-@pytest.mark.parametrize("place", [0, 5, 9])
 @pytest.mark.parametrize(
     ("bad", "text"),
     [
@@ -90,15 +89,18 @@ async def test_ids_make_a_repeat_harmless(rig):
     ],
     ids=["large", "no stream", "other stream", "denied"],
 )
-async def test_a_refused_event_ends_it_exactly_there(rig, place, bad, text):
+async def test_a_refused_event_ends_it_exactly_there(rig, bad, text):
     await rig.create(max_msg_size=500)
     await rig.create("OTHER", subjects=["other"])
-    events = numbered(10)
-    events[place] = bad
-    with pytest.raises(IngestFailed, match=text) as raised:
-        await (await rig.limited()).ingest(events)
-    assert (raised.value.stored, raised.value.uncertain) == (place, 0)
-    assert await rig.stored() == texts(place)
+    stream, stored = await rig.limited(), []
+    for place in 0, 5, 9:
+        events = numbered(10)
+        events[place] = bad
+        with pytest.raises(IngestFailed, match=text) as raised:
+            await stream.ingest(events)
+        assert (raised.value.stored, raised.value.uncertain) == (place, 0)
+        stored += texts(place)
+        assert await rig.stored() == stored
 
 
 async def test_a_full_stream_a_missing_one_and_a_missing_setting_are_named(rig):

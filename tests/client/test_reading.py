@@ -9,7 +9,7 @@ from jetray.client import Event, Refused, Stream, reading
 from tests.client.rig import events, numbered
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="package")
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,16 @@ async def test_a_filter_and_a_start_select_the_messages(rig):
     assert await sequences(stream, "s.2.*", after=10) == list(range(17, 301, 7))
     assert await sequences(stream, "s.none") == await sequences(stream, after=300) == []
     assert await has_no_consumer(rig)
+
+
+async def test_a_read_asks_for_its_first_and_its_last_message_at_once(rig):
+    await filled(rig, 3)
+    replied, asked = rig.proxy.at("down", b'"message"'), rig.proxy.at("up", b"next_by_subj")
+    task = asyncio.create_task(sequences(await rig.proxied(), "s.>"))
+    link, _ = await asyncio.gather(replied, asked)
+    link.release("up")
+    link.release("down")
+    assert await task == [1, 2, 3]
 
 
 async def test_a_long_read_takes_few_requests(rig):
@@ -128,6 +138,18 @@ async def test_a_reader_that_outlasts_its_consumer_goes_on(rig, impatient):
 async def test_a_read_needs_no_consumer_and_removes_no_message(rig):
     stream = await filled(rig, 30, retention="workqueue")
     assert await sequences(stream) == await sequences(await rig.limited()) == list(range(1, 31))
+
+
+@pytest.mark.parametrize("subject", [">", "s.1.*"])
+async def test_a_read_never_mixes_a_stream_with_its_successor(rig, subject):
+    stream = await rig.create()
+    await stream.append(events(*"aaaa"))
+    reader = stream.read(subject)
+    await anext(reader)
+    await rig.js.delete_stream("S")
+    await (await rig.create()).append(events(*"bbbb"))
+    with pytest.raises(Refused, match="deleted and created again"):
+        await anext(reader)
 
 
 async def test_a_missing_stream_is_not_an_empty_one(rig):

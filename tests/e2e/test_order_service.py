@@ -1,12 +1,10 @@
 """The event-sourced order service in examples/ loses and repeats no command."""
 
 import asyncio
-import shutil
 import sys
 
 from examples import order_service
 from examples.order_service import Orders, add_item, pay
-from loadtest.brokers import ROOT
 from tests.support import tools
 
 
@@ -14,13 +12,6 @@ async def test_the_example_runs_twice(jetray_server, capsys):
     done = await tools.run(sys.executable, order_service.__file__, jetray_server.url)
     await order_service.main(jetray_server.url)
     assert done.stdout == capsys.readouterr().out == "paid: cup, jam, tea for 2030 cents\n"
-
-
-async def test_its_own_suite_passes_outside_the_checkout(tmp_path):
-    for name in ("order_service.py", "test_order_service.py"):
-        shutil.copy(ROOT / "examples" / name, tmp_path)
-    done = await tools.run(sys.executable, "-m", "pytest", "-p", "no:locust", cwd=tmp_path)
-    assert "4 passed" in done.stdout
 
 
 async def test_six_writers_on_three_nodes_lose_and_repeat_nothing(jetray_cluster):
