@@ -14,23 +14,23 @@ HEADER = pa.struct([("name", pa.string()), ("value", pa.string())])
 
 # Headers are a list, since a name may repeat, which most readers of Parquet refuse in a map.
 SCHEMA = pa.schema(
-    [
-        ("sequence", pa.int64()),
-        ("time", TIME),
-        ("subject", pa.string()),
-        ("headers", pa.list_(HEADER)),
-        ("data", pa.binary()),
-    ]
+    {
+        "sequence": pa.int64(),
+        "time": TIME,
+        "subject": pa.string(),
+        "headers": pa.list_(HEADER),
+        "data": pa.binary(),
+    }
 )
 # `header` is the whole block, or empty.
 MESSAGES = pa.schema(
-    [
-        ("sequence", pa.int64()),
-        ("time", TIME),
-        ("subject", BINARY),
-        ("header", BINARY),
-        ("data", BINARY),
-    ]
+    {
+        "sequence": pa.int64(),
+        "time": TIME,
+        "subject": BINARY,
+        "header": BINARY,
+        "data": BINARY,
+    }
 )
 
 _BLOCK = r"^(?:NATS/1\.0\r\n(?:[^:\r\n]+:[^\r\n]*\r\n)*\r\n)?$"
