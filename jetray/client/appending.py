@@ -258,7 +258,9 @@ class Append:
             raise refusal
         if self._doubt_since:
             config = (await self._api.info(self._tries)).config
-            if self._doubt_s() >= self._memory_s(config):
+            was_purged = actual < self._expected.version
+            memory_s = config.duplicate_window / 1e9 if was_purged else self._memory_s(config)
+            if self._doubt_s() >= memory_s:
                 raise ClientError("the aggregate has moved on, and may have lost them since")
         raise Conflict(self._expected.aggregate, self._expected.version, actual)
 

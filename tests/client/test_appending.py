@@ -148,6 +148,17 @@ async def test_a_version_is_no_guard_where_the_events_may_have_been_removed(rig,
     assert await direct.version("s.1.*") == 0
 
 
+async def test_a_stored_batch_whose_aggregate_was_purged_is_no_conflict(rig, impatient):
+    direct, stream = await rig.create(duplicate_window=0.1), await rig.proxied()
+    await direct.append(events("a"))
+    task, link = await lose_ack(rig, stream.append(events("a"), expected_version=1))
+    await rig.js.purge_stream("S")
+    await outlast_window(rig)
+    link.cut_client()
+    with pytest.raises(OutcomeUnknown, match="may have lost them"):
+        await task
+
+
 async def test_a_retry_that_is_held_up_past_the_window_is_not_committed(
     rig, impatient, monkeypatch
 ):
