@@ -13,7 +13,7 @@ import pyarrow.compute
 Column = Any
 compute: Any = pyarrow.compute
 
-BINARY = pa.large_binary()
+BINARY: Any = pa.large_binary()
 
 
 def join(*parts: Column | bytes) -> Column:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from jetray.data.columns import BINARY, Column, compute, first_false
 from jetray.data.errors import StreamError
 
-TIME = pa.timestamp("ns", "UTC")
+TIME: pa.DataType = pa.timestamp("ns", "UTC")
 HEADER = pa.struct([("name", pa.string()), ("value", pa.string())])
 
 # Headers are a list, since a name may repeat, which most readers of Parquet refuse in a map.
