@@ -16,6 +16,11 @@ from msgspec import Struct
 from nats.aio.client import Client
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
+# It does not repeat the URL, since any part of that may be a password.
+MALFORMED_URL = (
+    "a server's URL is malformed: it needs a number for its port, and a login in it may have none"
+    " of , / ? # [ ]"
+)
 
 _TRIES_PER_URL = 4  # in all, with those at the servers that a URL's server names
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
@@ -66,11 +71,7 @@ class Login(Struct, frozen=True, kw_only=True):
         errors: list[Exception] = []
         is_connecting = True
         if not all(map(is_well_formed, urls)):
-            # The error does not repeat the URL, since any part of it may be a password.
-            raise CannotConnect(
-                "a server's URL is malformed: it needs a number for its port, and a login in it"
-                " may have none of , / ? # [ ]"
-            )
+            raise CannotConnect(MALFORMED_URL)
 
         async def remember(error: Exception) -> None:
             on_error(error)

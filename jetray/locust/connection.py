@@ -13,9 +13,10 @@ from nats.aio.msg import Msg
 from nats.js.api import PubAck
 
 from jetray.client import Appended, Event
+from jetray.client.events import check_header
 from jetray.locust import hosts
 from jetray.locust.session import NO_TIMEOUT, Session
-from jetray.login import CannotConnect, Login
+from jetray.login import MALFORMED_URL, CannotConnect, Login
 from jetray.protocol.subjects import is_valid_literal
 
 T = TypeVar("T")
@@ -164,10 +165,7 @@ class Connection:
 
     def _connect(self) -> Session:
         if self._is_malformed:
-            raise CannotConnect(
-                "a server's URL is malformed: it needs a number for its port, and a login in it"
-                " may have none of , / ? # [ ]"
-            )
+            raise CannotConnect(MALFORMED_URL)
         if self._session:
             self._session.close()
         errors = set()
@@ -200,7 +198,11 @@ class Connection:
 
 
 def _copy(headers: Mapping[str, str] | None) -> dict[str, str] | None:
-    return dict(headers) if headers else None
+    if not headers:
+        return None
+    for name, value in headers.items():
+        check_header(name, value)
+    return dict(headers)
 
 
 def _check_subject(subject: str) -> None:

@@ -90,6 +90,7 @@ async def test_a_failure_is_reported_with_its_cause_and_the_task_goes_on(shop, s
     causes = {
         "publish('nowhere')": "no response from stream",
         "publish('s.*')": "has a wildcard",
+        "publish('s.a', headers={'A': 'b\\r\\nNats-Rollup: all'})": "has a line break",
         "publish('s.a', bytes(2**21))": "maximum payload",
         "publish('s.a', headers={'Nats-Expected-Last-Sequence': '9'})": "err_code=10071",
         "append('S', [Event('s.1')], expected_version=0)": "Conflict: 's.*' is at version *, not *",
