@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import io
+import os
 import re
 import signal
 from collections.abc import Awaitable, Callable
@@ -48,7 +49,7 @@ def _stream(context: click.Context, option: click.Parameter, name: str) -> str:
 def _file(context: click.Context, option: click.Parameter, text: str) -> Path:
     if "://" in text:  # it is not repeated, since it may hold a password
         raise click.BadParameter("it must be a file on this machine, and not a URL")
-    path = Path(text).expanduser()
+    path = Path(text)
     if path.suffix.lower() not in MODULES:
         raise click.BadParameter(f"its extension names its format: one of {', '.join(MODULES)}")
     return path
@@ -147,10 +148,9 @@ def import_(
     from jetray.data.files.file_rows import BadFile, ReadOptions
     from jetray.data.files.importing import FileImport
 
-    if not path.is_file():
-        raise failure(
-            f"{path} is not a regular file" if path.exists() else f"{path} does not exist"
-        )
+    if not os.path.isfile(path):
+        cause = "is not a regular file" if os.path.exists(path) else "does not exist"
+        raise failure(f"{path} {cause}")
     chosen = ReadOptions(**reading, keep_ids=not rename_ids)
     job = FileImport(stream, path, chosen, run_root() / "imports")
 
@@ -173,14 +173,16 @@ def import_(
         cause = f"{path}: {error}" if isinstance(error, StreamError) else describe_error(error)
         raise failure(cause, _after_failure(job)) from None
     assert job.record is not None
-    stored = counted(job.record.file_rows - job.left_out - job.duplicates, "message")
+    stored = job.record.file_rows - job.left_out - job.duplicates
     how = ", each a whole row as JSON" if job.is_json else ""
-    say(f"{stream}: stored {stored} from {path}{how}")
+    say(f"{stream}: stored {counted(stored, 'message')} from {path}{how}")
     if job.left_out:
         why = "as --skip asked" if skip else "that an earlier import has stored or skipped"
         say(f"Left out {counted(job.left_out, 'row')} {why}.")
     for line in _notes(job):
         warn(line)
+    if job.held is not None and job.held < stored:
+        warn(f"{stream} now has only {job.held:,}: its limits or retention removed the others.")
 
 
 def _after_failure(job: "FileImport") -> list[str]:

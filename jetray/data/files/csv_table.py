@@ -128,6 +128,8 @@ class _Heading:
             raise BadFile(line, f"column {names.index('') + 1} has no name in this first row")
         if any("\0" in name for name in names):
             raise BadFile(line, "it has NUL bytes: if it is UTF-16, pass --encoding utf-16-le")
+        if not any(map(str.isalpha, "".join(names))):
+            raise BadFile(line, "it has no letter, so it looks like data: add a row of names above")
         self.folded = [name.casefold() for name in names]
         is_export = {"subject", "data", "base64"} <= {*self.folded}
         self.marker = self.folded.index("base64") if is_export else None
@@ -157,7 +159,7 @@ def _refuse_apostrophes(cells: list[str]) -> None:
     if any(cell.startswith("'") for cell in cells):
         raise ValueError(
             "a cell starts with an apostrophe, which may be an export's escape. If so, put the"
-            " column base64 back. If not, remove the column sequence"
+            " column base64 back. If not, remove the columns sequence and time"
         )
 
 

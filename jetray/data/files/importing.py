@@ -18,7 +18,7 @@ from xxhash import xxh3_128
 from jetray import files
 from jetray.data import limits
 from jetray.data.connection import Connection, retrying
-from jetray.data.errors import StreamError
+from jetray.data.errors import Interrupted, StreamError
 from jetray.data.files.file_rows import ReadOptions
 from jetray.data.files.input_file import Batch, InputFile
 from jetray.data.files.journal import Journal, Record, row_hashes
@@ -28,6 +28,7 @@ from jetray.data.ranges import resolve_range
 from jetray.data.reader import read_messages
 from jetray.data.stream_info import StreamInfo, stream_info
 from jetray.protocol.api.api_json import format_time
+from jetray.protocol.api.errors import ApiError
 
 Progress = Callable[[str, float], None]  # takes the name of a pass, and its fraction that is done
 
@@ -54,6 +55,7 @@ class FileImport:
         self.record: Record | None = None  # None until the storing begins
         self.left_out = 0  # rows that were skipped, or stored by an earlier run
         self.duplicates = self.overtaken = 0  # as in `Storer`
+        self.held: int | None = None  # how many messages the stream has in the end, if known
 
     async def run(
         self,
@@ -69,7 +71,7 @@ class FileImport:
         info = await self._writable_info(connection)
         journal = Journal(self._records, info)
         records = journal.records()
-        path = str(self._path.resolve())
+        path = self._path.resolve().as_uri()  # which is text, whatever bytes the name has
         if any(each.path == path and journal.is_running(each) for each in records):
             raise StreamError("another import of the same file is running")
         files.make_private_directory(self._records)
@@ -101,6 +103,8 @@ class FileImport:
                 if contents.rows:
                     batches = spool.batches() if spool.is_whole else source.batches()
                     await self._store(Storer(connection, info, journal, record), batches, progress)
+        with suppress(Interrupted, StreamError, ApiError):  # the rows are stored all the same
+            self.held = (await stream_info(connection, self._stream)).state.messages
 
     async def _writable_info(self, connection: Connection, created: str = "") -> StreamInfo:
         stream = self._stream
@@ -154,6 +158,17 @@ class FileImport:
                 f"an unfinished import of {_when(last)} read other rows from this file, or had"
                 f" another --subject. {describe(last)} Pass --skip {last.done} to go on from there,"
                 " or --again to store every row"
+            )
+        if old and old.reach and old.after_sequence > info.state.last_seq:
+            raise AlreadyImported(
+                f"{stream} has lost messages since an import of {_when(old)}, as a memory stream"
+                " does in a restart. Pass --again to store every row"
+            )
+        newest = next((each for each in records if each.first_hash == new.first_hash), None)
+        if old and newest and old.done < min(newest.done, new.file_rows):
+            raise AlreadyImported(
+                f"an import of {_when(newest)}, of a file that starts like this one, may have"
+                f" stored its rows after row {old.done:,}. If not, pass --skip {old.done}"
             )
         shown = old
         if old and (in_flight := old.unconfirmed):

@@ -40,7 +40,8 @@ class Record(Struct, kw_only=True):
     sent: int = 0
     stored: list[bytes] = []
     unconfirmed: list[bytes] = []
-    # An unconfirmed row's sequence is above `after_sequence`, and not among `sequences`.
+    # The stream has reached `after_sequence`. An unconfirmed row's sequence is above that, and not
+    # among `sequences`.
     after_sequence: int = 0
     sequences: list[int] = []
 

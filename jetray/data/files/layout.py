@@ -28,6 +28,12 @@ _PARTS = {
     "payload_base64": "data",
     "__index_level_0__": "index",  # which pandas adds to a filtered table
 }
+# The columns that show a file to be an export. A user's own `sequence` or `time` is data.
+_EXPORTS = [
+    {"sequence", "time", "headers"},
+    {"seq", "time", "payload"},
+    {"seq", "time", "payload_base64"},
+]
 _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _NAMES_SHOWN = 12
 
@@ -70,16 +76,16 @@ def find_layout(names: Sequence[str], options: ReadOptions, place: int) -> Layou
             raise BadFile(place, f"{count} columns are named {name!r}: rename all but one")
     parts: dict[str, int] = {}
     others = []
-    has_sequence = any(_PARTS.get(_folded(name)) == "sequence" for name in names)
+    is_export = any(each <= {*map(_folded, names)} for each in _EXPORTS)
     for column, name in enumerate(names):
         part = _PARTS.get(_folded(name))
-        if part is None or part in parts or (part == "time" and not has_sequence):
+        if part is None or part in parts or (part in ("sequence", "time") and not is_export):
             others.append(name)
         else:
             parts[part] = column
     is_message = "data" in parts and not options.as_json
     if is_message and "subject" not in parts:
-        is_message = not others and not has_sequence
+        is_message = not others and parts.keys() <= {"headers", "data"}
     elif is_message and others:
         raise BadFile(
             place,
@@ -99,6 +105,12 @@ def find_layout(names: Sequence[str], options: ReadOptions, place: int) -> Layou
         subject if subject is not None and _folded(name) == "subject" else _find(names, name, place)
         for name in pieces[1::2]
     ]
+    if is_message and subject not in (None, *columns) and not is_export:
+        raise BadFile(
+            place,
+            "--subject would leave out its column subject: put {subject} in it, remove that"
+            " column, or pass --as-json to store each whole row as JSON",
+        )
     headers, data = (parts.get(part) if is_message else None for part in ("headers", "data"))
     encoded = {at for at in parts.values() if is_message and _folded(names[at]).endswith("_base64")}
     return Layout(names, form, columns, subject, headers, data, encoded)

@@ -18,7 +18,7 @@ _SUFFIX = ".partial"
 def output_file(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
     """Yield a hidden file beside `path`, and rename it if the block ends without an error."""
     _check_replaceable(path, overwrite)
-    final = path.resolve() if path.is_symlink() else path
+    final = Path(os.path.realpath(path)) if path.is_symlink() else path
     prefix = f".{final.name[:50]}."
     _remove_leftovers(final.parent, prefix)
     try:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jetray.data import limits
-from jetray.data.columns import BINARY, Column, first_true
+from jetray.data.columns import BINARY, Column, compute, first_false, first_true
 from jetray.data.errors import StreamError
 from jetray.data.files.file_rows import BadFile, FileRows, ReadOptions, convert
 from jetray.data.files.layout import Layout, find_layout
@@ -111,10 +111,35 @@ def _table(rows: pa.RecordBatch, layout: Layout, places: range) -> pa.RecordBatc
     if layout.data is not None:
         columns["data"] = _bytes(rows, layout, layout.data, places)
         return pa.record_batch(columns)
+    for name, column in zip(layout.names, rows.columns, strict=True):
+        if loss := _lost_in_json(column):
+            row = next(at for at in range(len(column)) if _lost_in_json(column.slice(at, 1)))
+            raise BadFile(places[row], f"its {name} has {loss}: replace that, or make it text")
     try:
         return pa.record_batch(columns | {"data": as_json(rows)})
     except StreamError as error:
         raise BadFile(0, str(error)) from None
+    except OverflowError:
+        raise BadFile(0, "it has a date outside the years 1 to 9999: make that text") from None
+
+
+def _lost_in_json(column: Column) -> str:
+    """Name a value, at any depth, that `as_json` would change. Return "" if there is none."""
+    kind = column.type
+    if isinstance(kind, pa.BaseExtensionType):
+        return _lost_in_json(column.storage)
+    if pa.types.is_map(kind):
+        column = column.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+    if pa.types.is_nested(kind):
+        parts = column.flatten() if pa.types.is_struct(kind) else [column.flatten()]
+        return next(filter(None, map(_lost_in_json, parts)), "")
+    if pa.types.is_floating(kind):
+        if first_false(compute.is_finite(column.drop_null().cast(pa.float64()))) is not None:
+            return "NaN or infinity, which JSON lacks"
+    elif kind == pa.time64("ns"):
+        cut = column.cast(pa.time64("us"), safe=False).cast(kind)
+        return "" if cut.equals(column) else "a time of day in nanoseconds, which would be cut"
+    return ""
 
 
 def _bytes(rows: pa.RecordBatch, layout: Layout, at: int, places: range) -> Column:

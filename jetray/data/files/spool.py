@@ -7,22 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from jetray.data.files.input_file import Batch
 
 SPOOL_BYTES = 1 << 30  # beyond this, or on a full disk, the spool gives up and frees its space
 
 _PREFIX_BYTES = 8  # the length of an entry
-
-
-class _Entry(Struct, array_like=True):
-    start: int
-    places: list[int]
-    messages: memoryview
-    hashes: list[bytes]
-    is_json: bool
-    progress: float
+_Entry = tuple[int, list[int], memoryview, list[bytes], bool, float]  # the fields of a `Batch`
 
 
 class Spool:
@@ -42,9 +34,7 @@ class Spool:
         self._schema = batch.messages.schema
         messages = memoryview(batch.messages.serialize())
         entry = msgpack.encode(
-            _Entry(
-                batch.start, [*batch.places], messages, batch.hashes, batch.is_json, batch.progress
-            )
+            (batch.start, [*batch.places], messages, batch.hashes, batch.is_json, batch.progress)
         )
         with suppress(OSError):
             if self._file.tell() + len(entry) <= SPOOL_BYTES:
@@ -57,11 +47,10 @@ class Spool:
         self._file.seek(0)
         while prefix := self._file.read(_PREFIX_BYTES):
             entry = msgpack.decode(self._file.read(int.from_bytes(prefix)), type=_Entry)
-            aligned = pa.py_buffer(bytes(entry.messages))
+            start, places, serialized, hashes, is_json, progress = entry
+            aligned = pa.py_buffer(bytes(serialized))
             messages = pa.ipc.read_record_batch(aligned, self._schema)
-            yield Batch(
-                entry.start, entry.places, messages, entry.hashes, entry.is_json, entry.progress
-            )
+            yield Batch(start, places, messages, hashes, is_json, progress)
 
     def close(self) -> None:
         with suppress(OSError):  # on a full disk, closing flushes again

@@ -68,9 +68,11 @@ class Storer:
 
     def finish(self) -> None:
         """Save the record, however the import has ended."""
-        if not self._record.unconfirmed:
-            self._record.sequences = []
-        self._journal.save(self._record)
+        record = self._record
+        if not record.unconfirmed:
+            record.after_sequence = max([record.after_sequence, *record.sequences])
+            record.sequences = []
+        self._journal.save(record)
 
     def _advance(self, batch: Batch) -> list[int]:
         """Move `done` past the stored rows that follow it. Return the offsets of the unstored."""

@@ -3,9 +3,7 @@
 import asyncio
 import base64
 import json
-import os
 import shlex
-import sys
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -26,19 +24,12 @@ async def jetray(server, line, fails=False):
     return result.output
 
 
-async def start_jetray(server, line, **options):
-    return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "jetray.cli", *shlex.split(line)),
-        env=os.environ | {"NATS_URL": server.url},
-        **{"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.STDOUT} | options,
-    )
-
-
 class Stream:
     """A stream S on `s.>`. A message is a subject, a header block and a payload."""
 
     def __init__(self, client):
         self.client = client
+        client.checks_schemas = False  # tests/conftest.py checks the same replies at the gateway
 
     @classmethod
     async def create(cls, server, **config):

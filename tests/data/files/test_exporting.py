@@ -3,16 +3,15 @@
 import json
 import os
 import pty
+import signal
 import stat
-import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from jetray.data.rows import SCHEMA
 from tests.client.proxy import Proxy
-from tests.data.files.rig import EXTENSIONS, Stream, jetray, start_jetray
-from tests.support import tools
+from tests.data.files.rig import EXTENSIONS, Stream, jetray
 from tests.support.resources import small_disk
 from tests.support.waiting import eventually
 
@@ -53,6 +52,7 @@ async def test_a_mistake_replaces_no_file(jetray_server):
         "export s.csv S": "The stream comes first",
         "export S s.xlsx": "one of .parquet, .jsonl",
         "export S s3://key:secret@bucket/s.csv": "not a URL",
+        "import S ~$s.csv": "~$s.csv does not exist",
         "export S no/s.csv": "no/s.csv: No such file or directory",
     }.items():
         assert cause in await jetray(jetray_server, line, fails=True)
@@ -86,7 +86,7 @@ async def test_a_full_disk_leaves_the_old_file(jetray_server, tmp_path):
 
 
 async def test_a_terminal_gets_a_bar_and_a_stopped_export_leaves_nothing(
-    jetray_server, monkeypatch
+    jetray_server, launcher, monkeypatch
 ):
     stream = await Stream.create(jetray_server, allow_direct=True)
     await stream.add((b"s.a", b"", b"1"))
@@ -101,42 +101,29 @@ async def test_a_terminal_gets_a_bar_and_a_stopped_export_leaves_nothing(
             return text in shown
 
         async with Proxy(jetray_server.port) as proxy:
-            held = proxy.at("up", b"DIRECT.GET")
-            process = await start_jetray(proxy, "export S s.parquet", stderr=terminal)
-            await held
-            await eventually(lambda: shows(b"Exporting S"))
-            [hidden] = os.listdir()
-            # Another export leaves the hidden file of a running one alone.
-            assert (
-                await jetray(jetray_server, "export S s.parquet") == "s.parquet: 1 message of S\n"
-            )
-            assert sorted(os.listdir()) == [hidden, "s.parquet"]
-            process.terminate()
-            await eventually(lambda: shows(b"interrupted\r\n  Nothing was written."))
-            assert await process.wait() == 1
+            held, line = proxy.at("up", b"DIRECT.GET"), "export S s.parquet"
+            async with launcher.start(proxy, line, os.ttyname(terminal.fileno())) as process:
+                await held
+                await eventually(lambda: shows(b"Exporting S"))
+                [hidden] = os.listdir()
+                # Another export leaves the hidden file of a running one alone.
+                assert await jetray(jetray_server, line) == "s.parquet: 1 message of S\n"
+                assert sorted(os.listdir()) == [hidden, "s.parquet"]
+                os.kill(process.pid, signal.SIGTERM)
+                await eventually(lambda: shows(b"interrupted\r\n  Nothing was written."))
+                assert await process.exit_code == 1
     assert os.listdir() == ["s.parquet"]
     Path(hidden).touch()  # as if it had been killed
     await jetray(jetray_server, "export S s.parquet --force")
     assert os.listdir() == ["s.parquet"]
 
 
-async def test_the_commands_import_no_ray_and_name_a_missing_extra(jetray_server):
+async def test_the_commands_import_no_ray_and_name_a_missing_extra(jetray_server, launcher):
+    assert "pip install 'jetray[data]'" in launcher.export_without_pyarrow
     await six_messages(jetray_server)
-    code = """if True:
-        import sys
-        from click.testing import CliRunner
-        from jetray.cli.main import main
-        def run(line):
-            print(CliRunner().invoke(main, [*line.split(), "-s", sys.argv[1]]).output)
-        sys.modules["pyarrow"] = None
-        run("export S s.parquet")
-        del sys.modules["pyarrow"]
-        run("export S s.parquet")
-        run("import S s.parquet --again")
-        assert "ray" not in sys.modules
-    """
-    output = (await tools.run(sys.executable, "-c", code, jetray_server.url)).stdout
-    assert "pip install 'jetray[data]'" in output and "stored 6 messages" in output
+    for line in "export S s.parquet", "import S s.parquet --again":
+        async with launcher.start(jetray_server, line) as process:
+            assert "6 messages" in await process.output() and await process.exit_code == 0
 
 
 async def test_a_damaged_parquet_export_is_refused(jetray_server):

@@ -1,6 +1,7 @@
 """Users' own files, as people and their programs save them."""
 
 import json
+import math
 import os
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -17,6 +18,7 @@ from jetray.data.files.input_file import InputFile
 from jetray.data.stream_info import Config
 from tests.data.files.rig import block
 
+FLOATS = pa.map_(pa.string(), pa.float32())
 ORDERS = "id,item,price\n007,thé,1.50\n8,'=jam,1E5\n"
 STORED = [
     (b"o.007", b"", '{"id":"007","item":"thé","price":"1.50"}'.encode()),
@@ -71,6 +73,7 @@ def test_a_csvs_values_stay_as_they_were_written(contents, options):
         ("o.csv", ORDERS.encode("cp1252"), 2, "--encoding cp1252"),
         ("o.csv", b"id\n" + b"1\n" * 9000 + b"\xff\n", 9002, "not UTF-8 text"),
         ("o.csv", "id,a\n1,2\n".encode("utf-16-le"), 1, "--encoding utf-16-le"),
+        ("o.csv", "2026-01-01,1.5\n2026-01-02,2\n", 1, "it looks like data"),
         ("o.csv", "id,id\n1,2\n", 1, "2 columns are named 'id'"),
         ("o.csv", "id,,b\n1,2,3\n", 1, "column 2 has no name"),
         ("o.csv", "key,b\n1,2\n", 1, "--subject needs 'id', and it has only 'key', 'b'"),
@@ -89,6 +92,11 @@ def test_a_csvs_values_stay_as_they_were_written(contents, options):
         ("o.jsonl", '{"id": 1, "a": ' + "[" * 100_000, 1, "not one whole JSON object"),
         ("o.parquet", ORDERS, 0, "cannot be read as Parquet"),
         ("o.parquet", {"id": [1, None]}, 2, "its id is null"),
+        ("o.parquet", {"id": [1, 2, 3], "a": [1.5, None, math.nan]}, 3, "its a has NaN"),
+        ("o.parquet", {"id": [1, 2], "a": [None, {"b": [math.inf]}]}, 2, "or infinity"),
+        ("o.parquet", {"id": [1, 2], "a": pa.array([{}, {"b": math.nan}], FLOATS)}, 2, "NaN"),
+        ("o.parquet", {"id": [1, 2], "a": pa.array([1000, 1], pa.time64("ns"))}, 2, "be cut"),
+        ("o.parquet", {"id": [1], "a": pa.array([2**31 - 1], pa.date32())}, 0, "years 1 to 9999"),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -104,7 +112,8 @@ def test_a_bad_file_of_rows_is_refused_with_its_place(name, contents, place, cau
         ("m.csv", ORDERS, "it has no subject"),
         ("m.csv", "subject,data,note\na,1,x\n", "'note', which a message has no place for"),
         ("m.csv", "time,subject,data\nnoon,a,1\n", "'time', which a message has no place for"),
-        ("m.csv", "sequence,subject,data\n1,a,'007\n", "put the column base64 back"),
+        ("m.csv", "sequence,time,subject,data\nACGT,2,a,1\n", "'sequence', 'time', which a"),
+        ("m.csv", "sequence,time,subject,headers,data\n1,,a,,'007\n", "put the column base64 back"),
         ("m.csv", "subject,data,base64\na,!,data\n", "its data is not base64"),
         ("m.csv", "subject,data,base64\na,1,yes\n", "names 'yes', which is no column"),
         ("m.csv", "subject,headers,data\na,A: 1,1\n", "its headers are not like"),
@@ -137,6 +146,11 @@ def test_no_column_is_lost_for_being_beside_one_named_data():
     assert payloads("time,data\n1,2\n") == [b'{"time":"1","data":"2"}']
     assert payloads("subject,data\n1,2\n", as_json=True) == [b'{"subject":"1","data":"2"}']
     assert payloads('data\n1\n""\n\n') == [b"1", b""]
+    with pytest.raises(BadFile, match="would leave out its column subject"):
+        payloads("subject,data\nHello,2\n")
+    assert payloads("sequence,time,subject,headers,data\n1,,b,,2\n") == [b"2"]  # an export
+    [row] = read("m.parquet", {"data": [1], "__index_level_0__": ["Oslo"]}, subject="a")
+    assert b"Oslo" in row[2]
 
 
 def test_a_json_line_is_stored_as_it_was_written():

@@ -1,6 +1,7 @@
 """An import stores each row once: after a mistake, a failure or a second run too."""
 
 import asyncio
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -10,7 +11,9 @@ import pytest
 from jetray.data import limits
 from jetray.data.files import journal, spool
 from tests.client.proxy import Proxy
-from tests.data.files.rig import Stream, block, jetray, start_jetray, write_numbers
+from tests.cluster import Cluster
+from tests.data.files.rig import Stream, block, jetray, write_numbers
+from tests.support.servers import Server
 
 IMPORT = "import S n.csv --subject s.n"
 
@@ -94,6 +97,35 @@ async def test_an_import_goes_on_once_a_full_stream_has_room(server):
     assert await stream.numbers() == [1] * 25
 
 
+async def test_a_file_is_not_resumed_after_a_longer_copy_of_it(jetray_server):
+    stream = await Stream.create(jetray_server, max_msgs=3, discard="new")
+    write_numbers(range(5))
+    await jetray(jetray_server, IMPORT, fails=True)
+    await stream.configure()
+    write_numbers(range(8), "caf\udce9.csv")  # a name that is not UTF-8
+    await jetray(jetray_server, "import S caf\udce9.csv --subject s.n --resume")
+    assert "starts like this one" in await jetray(jetray_server, f"{IMPORT} --resume", fails=True)
+    assert await stream.numbers() == [*range(8)]
+
+
+async def test_rows_that_a_restart_has_lost_do_not_count_as_stored(tmp_path):
+    async with Cluster(tmp_path / "node") as broker, Server(broker, is_jetray=True) as server:
+        await Stream.create(server)
+        write_numbers(range(5))
+        await jetray(server, IMPORT)
+        await broker.stop(0)
+        await broker.start(0)
+        assert "S has lost messages" in await jetray(server, f"{IMPORT} --resume", fails=True)
+        await jetray(server, f"{IMPORT} --again")
+        assert "stored 0 messages" in await jetray(server, f"{IMPORT} --resume")
+
+
+async def test_an_import_says_that_the_stream_has_not_kept_its_rows(jetray_server):
+    await Stream.create(jetray_server, retention="interest")
+    write_numbers(range(5))
+    assert "S now has only 0" in await jetray(jetray_server, IMPORT)
+
+
 async def test_a_refused_row_may_be_corrected_while_later_ones_are_stored(jetray_server):
     config = {"max_msgs_per_subject": 1, "discard": "new", "discard_new_per_subject": True}
     stream, line = await Stream.create(jetray_server, **config), "import S n.csv --subject s.{n}"
@@ -135,28 +167,28 @@ async def test_an_import_outlives_the_streams_leader(jetray_cluster):
     assert sorted(await stream.numbers()) == [*range(25)]
 
 
-async def stop_at_row_14(server, stream, number):
+async def stop_at_row_14(launcher, server, stream, number):
     """Sends a signal to an import of 25 rows, once 13 are stored and it has had no ack."""
     write_numbers(range(25))
     async with Proxy(server.port) as proxy:
         acks, rows = proxy.at("down", b'"seq":1}'), proxy.at("up", row(13))
-        process = await start_jetray(proxy, IMPORT)
-        link, _ = await acks, await rows
-        await stream.reaches(13)
-        assert "same file is running" in await jetray(server, f"{IMPORT} --again", fails=True)
-        write_numbers(range(25), "copy.csv")
-        output = await jetray(server, "import S copy.csv --subject s.n --again", fails=True)
-        assert "same rows is running" in output
-        process.send_signal(number)
-        if number != signal.SIGKILL:
-            link.release("up")
-            link.release("down")
-        return (await process.communicate())[0].decode()
+        async with launcher.start(proxy, IMPORT) as process:
+            link, _ = await acks, await rows
+            await stream.reaches(13)
+            assert "same file is running" in await jetray(server, f"{IMPORT} --again", fails=True)
+            write_numbers(range(25), "copy.csv")
+            output = await jetray(server, "import S copy.csv --subject s.n --again", fails=True)
+            assert "same rows is running" in output
+            os.kill(process.pid, number)
+            if number != signal.SIGKILL:
+                link.release("up")
+                link.release("down")
+            return await process.output()
 
 
-async def test_a_killed_import_is_resumed_without_doubles(jetray_server):
+async def test_a_killed_import_is_resumed_without_doubles(jetray_server, launcher):
     stream = await Stream.create(jetray_server)
-    await stop_at_row_14(jetray_server, stream, signal.SIGKILL)
+    await stop_at_row_14(launcher, jetray_server, stream, signal.SIGKILL)
     shutil.copytree("home", "after_the_kill")
     assert "Rows 1 to 13 of 25 are stored" in await jetray(jetray_server, IMPORT, fails=True)
     await jetray(jetray_server, f"{IMPORT} --resume")
@@ -170,9 +202,9 @@ async def test_a_killed_import_is_resumed_without_doubles(jetray_server):
     assert (await stream.state())["messages"] == 0
 
 
-async def test_ctrl_c_waits_for_the_acks_in_flight(jetray_server):
+async def test_ctrl_c_waits_for_the_acks_in_flight(jetray_server, launcher):
     stream = await Stream.create(jetray_server)
-    output = await stop_at_row_14(jetray_server, stream, signal.SIGINT)
+    output = await stop_at_row_14(launcher, jetray_server, stream, signal.SIGINT)
     assert "interrupted\n  Rows 1 to 25 of 25 are stored." in output
 
 
