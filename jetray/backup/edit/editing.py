@@ -169,6 +169,8 @@ async def edit(
         async for part in edited_parts(half_progress):
             await file.write(_encoded(part))
         await file.write(archive.END_MARK)
+        for each in source.directories:
+            await each.require_unchanged()
     account = "" if obfuscate else source.summary.account
     created = source.summary.created if is_whole else ""
     draft.finish(BackupSummary(config, directory.state_json(state), None, created, account))

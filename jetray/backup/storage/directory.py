@@ -107,6 +107,12 @@ class BackupDirectory(Struct):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.data))
         return self.data_entry
 
+    async def require_unchanged(self) -> None:
+        """Raise `BadBackup` if the data has been replaced since the backup was opened."""
+        name = self.data.name
+        if await self.data.parent.entries([name]) != {name: self.data_entry}:
+            raise BadBackup(f"{self.data} was replaced or deleted while it was being read")
+
     async def chunks(self, progress: OnProgress) -> AsyncIterator[bytes]:
         async for chunk in self.data.chunks(self.require_data()):
             yield chunk

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Hashable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path, PurePath
+from stat import S_ISREG
 from typing import Self
 
 import aiofiles
@@ -64,10 +65,10 @@ class LocalPath(Location):
 
     async def entries(self, names: Iterable[str]) -> dict[str, Entry]:
         paths = {name: self._path / name for name in names}
+        found = {name: path.stat() for name, path in paths.items() if path.exists()}
         return {
-            name: Entry(path.is_file(), path.stat().st_size)
-            for name, path in paths.items()
-            if path.exists()
+            name: Entry(S_ISREG(status.st_mode), status.st_size, str(status.st_mtime_ns))
+            for name, status in found.items()
         }
 
     async def subdirectories(self) -> list[str]:

@@ -28,7 +28,7 @@ class Entry(Struct, frozen=True):
 
     is_file: bool
     size_bytes: int = 0
-    e_tag: str | None = None  # of an object
+    e_tag: str | None = None  # changes with the content; of a local file, its modification time
 
 
 class NewFile(ABC):

@@ -14,7 +14,7 @@ from jetray.backup.format.archive import ArchivedStreamState
 from jetray.backup.format.compression import BadBackup
 from jetray.backup.storage.directory import BackupDirectory, BackupSummary
 from jetray.backup.storage.location import Location
-from jetray.backup.storage.names import INCREMENT_FILES, LISTING_FILE
+from jetray.backup.storage.names import INCREMENT_FILES, LISTING_FILE, PENDING_SUFFIX
 from jetray.protocol.api.api_json import parse_time
 
 _LOOKUPS_IN_FLIGHT = 16
@@ -65,7 +65,8 @@ async def increment_of(base: BackupDirectory) -> Location | None:
 async def _base_id(path: Location) -> str | None:
     """The id of the backup that the increment in a directory builds on, if there is one."""
     with suppress(BadBackup, OSError):  # most are no backups, and some are other users'
-        if await (path / INCREMENT_FILES[0]).is_file():
-            increment = (await BackupDirectory.open(path)).summary.increment
-            return increment.base if increment else None
+        for name in INCREMENT_FILES[0], INCREMENT_FILES[0] + PENDING_SUFFIX:
+            if await (path / name).is_file():
+                increment = (await BackupDirectory.open(path)).summary.increment
+                return increment.base if increment else None
     return None

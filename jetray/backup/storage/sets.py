@@ -101,9 +101,9 @@ async def writing_set(root: Location, streams: list[str], overwrite: bool) -> As
 
     An earlier listing stays until then. It remains true, since each backup is replaced whole.
     """
-    if await is_backup(root):
-        raise BadBackup(f"{root} holds the backup of one stream: write to another directory")
     async with root.lock():
+        if await is_backup(root):
+            raise BadBackup(f"{root} holds the backup of one stream: write to another directory")
         if not overwrite and await root.entries([LISTING_FILE, *streams]):
             raise BadBackup(f"{root} already holds backups: pass --force to replace them")
         if not (overwrite and await is_set(root)):

@@ -7,7 +7,7 @@ from jetray import extras
 from jetray.backup.storage.location import Location, StoreFailed
 
 _SCHEMES = ("s3", "gs", "az")
-_URL = re.compile(r"(\w+)://([\w.-]+)(?:/(.*))?", re.ASCII | re.DOTALL)
+_URL = re.compile(r"(\w+)://(\w[\w.-]*)(?:/(.*))?", re.ASCII | re.DOTALL)
 _QUERY = re.compile(r"\?.*=")
 
 
@@ -18,7 +18,7 @@ def parse_url(url: str, warn: Callable[[str], None]) -> Location:
     """
     scheme = url.partition(":")[0]
     if scheme not in _SCHEMES:
-        kind = "a path for scp" if "@" in scheme else f"a URL that begins with {scheme}:"
+        kind = "a path for scp" if "@" in scheme else f"a URL with the scheme {scheme!r}"
         raise StoreFailed(
             f"backups cannot be kept at {kind}. Give a local directory, or a URL that begins with"
             " s3://, gs:// or az://"
@@ -37,7 +37,7 @@ def parse_url(url: str, warn: Callable[[str], None]) -> Location:
     location = ObjectPath(Bucket(scheme, match[2], warn), parts)
     if not all(map(location.allows, parts)):
         raise StoreFailed(
-            f"{scheme}://{match[2]}: a path in a bucket cannot have //, a part that is . or .., or"
-            " a control character"
+            f"{scheme}://{match[2]}: a path in a bucket cannot have //, a part that is . or .., a"
+            " backslash or a control character"
         )
     return location

@@ -17,7 +17,8 @@ from jetray.backup.storage.urls import parse_url
 from jetray.cli.backup.output import failure, warn
 from jetray.protocol.subjects import is_valid_filter
 
-_REMOTE = re.compile(r"[A-Za-z][\w+.-]*:/|[\w.-]+@[\w.-]+:")  # a URL, or a path for scp
+# A URL, also a mistyped or quoted one, or a path for scp.
+_REMOTE = re.compile(r"(?s:.*)://|(?i:s3|gs|az):|[A-Za-z][\w+.-]*:/|[\w.-]+@[\w.-]+:")
 
 
 class Directory(click.Path):

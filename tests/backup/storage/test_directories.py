@@ -174,3 +174,12 @@ async def test_files_of_different_backups_are_not_sound(jetray_server, tmp_path)
 def test_a_backup_whose_config_is_lost_is_not_sound(tmp_path):
     path = write_backup(tmp_path / "a", ROWS, {"subjects": ["s.>"]})
     assert "not a stream's name" in offline("verify", path, fails=True)
+
+
+@pytest.mark.usefixtures("_no_cloud")
+@pytest.mark.parametrize(
+    ("scheme", "cause"),
+    [("s3", "is not encrypted"), ("gs", "service account"), ("az", "Account must be specified")],
+)
+def test_the_suites_settings_stop_a_command_before_it_reaches_a_cloud(scheme, cause):
+    assert cause in offline("verify", f"{scheme}://bucket/a", fails=True)

@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 _Store = S3Store | GCSStore | AzureStore
 
 _STORES: dict[str, type[_Store]] = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}
-_ENDPOINT = (re.compile(r"https?://[!-~]+"), "is not a URL that begins with https:// or http://")
+_ENDPOINT = (
+    re.compile(r"https?://([\w.~%:-]+@)?([\w.-]+|\[[\w:.]+\])(:\d{1,5})?(/[!-~]*)?", re.ASCII),
+    "is not a URL of the form https://HOST[:PORT]",
+)
 _WORD = (
     re.compile(r"[!-~]+"),
     "is empty, or has a space, a line break or a character beyond ASCII",

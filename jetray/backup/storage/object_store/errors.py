@@ -15,7 +15,12 @@ _REQUEST = re.compile(r"Error performing [A-Z]+ (?:REDACTED|(https?://)(?:\S*@)?
 _STATUS = re.compile(r"non-2xx status code: (\d{3})")
 _CODE = re.compile(r"<Code>(\w{1,64})</Code>")
 _SYSTEM_ERROR = re.compile(r'(?:message|error): "([^"]+)"')
-_METADATA_PATHS = ("/latest/", "/computeMetadata/", "/metadata/identity/")
+_METADATA_PATHS = (
+    "/latest/api/token",
+    "/latest/meta-data/",
+    "/computeMetadata/",
+    "/metadata/identity/",
+)
 _SECRET_NAME = re.compile(r"(?:AWS|GOOGLE|AZURE)_.*(?:KEY|SECRET|TOKEN)")
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _CREDENTIALS = {

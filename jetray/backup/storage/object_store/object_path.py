@@ -19,7 +19,8 @@ from jetray.backup.storage.object_store.bucket import Bucket
 from jetray.backup.storage.object_store.lock import locked
 from jetray.backup.storage.object_store.upload import uploading
 
-_NOT_IN_A_KEY = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+# Some stores take a backslash for a slash when they write, but not when they list.
+_NOT_IN_A_KEY = re.compile(r"[\\\x00-\x1f\x7f\ud800-\udfff]")
 
 
 class ObjectPath(Location):

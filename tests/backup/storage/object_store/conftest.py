@@ -53,7 +53,7 @@ def s3_server(started_s3_server):
 @pytest.fixture(autouse=True)
 def _only_loopback(s3_server, monkeypatch):
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.upper().endswith("_PROXY"):
+        if name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     for name, value in environment(s3_server.port).items():
         monkeypatch.setenv(name, value)

@@ -31,16 +31,8 @@ def error_of(*arguments):
         (URL, {"AWS_ENDPOINT_URL": "http://me:secret-a@127.0.0.1:{closed}"}, "Connection refused"),
         (URL, {"AWS_ENDPOINT_URL": "https://127.0.0.1:{open}"}, "does not speak TLS"),
         (URL, {"AWS_ENDPOINT_URL": "127.0.0.1:{open}"}, "AWS_ENDPOINT_URL is not a URL"),
+        (URL, {"AWS_ENDPOINT_URL": "http://127.0.0.1:PORT"}, "AWS_ENDPOINT_URL is not a URL"),
         (URL, {"AWS_SESSION_TOKEN": "secret-a\n"}, "AWS_SESSION_TOKEN is empty, or has a space"),
-        (
-            URL,
-            {
-                "AWS_ACCESS_KEY_ID": None,
-                "AWS_SECRET_ACCESS_KEY": None,
-                "AWS_METADATA_ENDPOINT": "http://127.0.0.1:{closed}",
-            },
-            "found no credentials. Set AWS_ACCESS_KEY_ID",
-        ),
         ("gs://backups/a", {"GOOGLE_SERVICE_ACCOUNT_KEY": '"secret-a"'}, "service account"),
         ("az://backups/a", {"AZURE_STORAGE_ACCOUNT_KEY": "secret-a"}, "Account must be specified"),
         (
@@ -67,16 +59,35 @@ def test_a_wrong_setting_is_named(s3_server, monkeypatch, url, variables, cause)
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        ("ftp://me:secret-a@host/a", "a URL that begins with ftp:"),
+        ("ftp://me:secret-a@host/a", "a URL with the scheme 'ftp'"),
         ("s3://me:secret-a/b@backups/a", "with no login"),
         ("s3://backups/a?X-Amz-Signature=secret-a", "no query"),
         ("s3://", "the form s3://BUCKET/PATH"),
+        ("s3://../backups/a", "the form s3://BUCKET/PATH"),
+        ("s3://backups/a\\b", "a backslash"),
+        ("s3:backups/a", "the form s3://BUCKET/PATH"),
+        ("s3:https://me:secret-a@127.0.0.1/a", "with no login"),
+        (" s3://backups/a", "the scheme ' s3'"),
+        ('"s3://backups/a"', """the scheme '"s3'"""),
         ("s3://backups//", "cannot have //"),
         ("s3://backups/a/../b", "a part that is . or .."),
     ],
 )
 def test_a_malformed_url_is_refused(url, cause):
     assert cause in error_of("inspect", url)
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("latest/api/token", "found no credentials. Set AWS_ACCESS_KEY_ID"), ("latest", "denied")],
+)
+def test_only_a_failure_of_the_metadata_service_is_blamed_on_missing_keys(
+    proxy, monkeypatch, path, cause
+):
+    """No test runs without keys, so an endpoint with that service's path stands in for it."""
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}/{path}")
+    proxy.intercept = lambda request: request.answer(403)
+    assert cause in error_of("cat", URL)
 
 
 def test_a_user_who_may_only_read_can_verify_but_not_write(s3, tmp_path, monkeypatch):

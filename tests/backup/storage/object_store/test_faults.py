@@ -15,7 +15,7 @@ from jetray.backup.format import limits as format_limits
 from jetray.backup.storage.directory import BackupChain
 from jetray.backup.storage.local import LocalPath
 from jetray.backup.storage.location import StoreFailed
-from jetray.backup.storage.object_store import limits
+from jetray.backup.storage.object_store import limits, upload
 from jetray.backup.storage.urls import parse_url
 from jetray.backup.storage.writing import writing
 from tests.backup.client.test_online import ROWS, filled, publish
@@ -98,6 +98,34 @@ async def replace_a_base(jetray_server, s3, proxy, tmp_path, step):
         "replaced.d/stream.arc.s2",
         "stream.arc.s2",
     ]
+
+
+async def test_a_base_is_kept_for_an_increment_that_lacks_its_final_names(jetray_server, s3):
+    js, sun, mon = await filled(jetray_server, 1), s3 / "sun", s3 / "mon"
+    await online(jetray_server, "create", "S", sun)
+    await publish(js, [2])
+    await online(jetray_server, "create", "S", mon, "--since", sun)
+    s3.store.rename("mon/increment.json", "mon/increment.json.new")
+    assert "is an increment of it" in await online(jetray_server, "create", "S", sun, "--force")
+    assert "2 messages" in await local("verify", sun, mon)
+
+
+async def test_a_set_is_not_written_into_a_backup_that_came_while_it_waited_for_the_lock(
+    jetray_server, s3, proxy, tmp_path
+):
+    await filled(jetray_server, 1)
+    other = write_backup(tmp_path / "other", ROWS)
+    proxy.intercept = once(lambda each: "write.lock" in each.path, lambda: s3.upload(other, "a"))
+    await online(jetray_server, "create", "--all", s3 / "a", fails=True)
+    assert s3.names() == ["a/backup.json", "a/stream.arc.s2"]
+
+
+def test_an_edit_notices_that_its_input_is_replaced_between_its_passes(s3, tmp_path, monkeypatch):
+    old, new = write_backup(tmp_path / "old", ROWS), write_backup(tmp_path / "new", ROWS[:2])
+    url, data = s3.upload(old, "a"), "stream.arc.s2"
+    monkeypatch.setattr(upload._Upload, "expect", lambda *_: (new / data).replace(old / data))
+    assert "replaced or deleted while" in offline("edit", old, url, "--force", fails=True)
+    assert "sound: 3 messages" in offline("verify", url)
 
 
 @pytest.mark.usefixtures("impatient")
