@@ -164,7 +164,7 @@ async def test_a_retry_that_is_held_up_past_the_window_is_not_committed(
 ):
     monkeypatch.setattr(appending, "BATCH_IDLE_S", 0.0)
     monkeypatch.setattr(api.Tries, "missed_reply", lambda tries: setattr(tries, "_wait_s", 10))
-    await rig.create(duplicate_window=0.5)
+    await rig.create(duplicate_window=0.25)
     stream = await rig.proxied()
     task, link = await lose_ack(rig, stream.append(events("a", "b")))
     held = rig.proxy.at("up", b"Nats-Batch-Id")
@@ -303,7 +303,7 @@ async def test_a_missing_permission_is_named(rig, place):
 @pytest.mark.parametrize("ending", [Unavailable, asyncio.CancelledError])
 async def test_a_socket_that_takes_no_data_does_not_hang_an_append(rig, ending):
     await rig.create()
-    stream = await rig.proxied(timeout_s=0.2 if ending is Unavailable else 60)
+    stream = await rig.proxied(timeout_s=0.05 if ending is Unavailable else 60)
     rig.proxy.is_reading.clear()
     task = asyncio.create_task(stream.append([Event("s.a", bytes(1_000_000))] * 100))
     if ending is asyncio.CancelledError:
