@@ -15,6 +15,29 @@ OnMessage = Callable[[str, str, bytes, dict[str, str]], None]  # subject, reply,
 # Takes the whole messages from an offset on. Returns the offset after them, and where the next
 # message will end if only its first line has come, or else 0.
 TakeMessages = Callable[[bytes, int], tuple[int, int]]
+OnRawMessage = Callable[[bytes, bytes, bytes, bytes], None]  # as `OnMessage`, with a header block
+
+
+def receive_raw(client: Client, subscription: Subscription, on_message: OnRawMessage) -> None:
+    """Have one subscription's messages passed on undecoded, on a client that someone else made.
+
+    nats-py stops reading for good at a subject or a header block that it cannot decode. The
+    client's other subscriptions work as before.
+    """
+
+    async def process(sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        if (raw := getattr(client._subs.get(sid), "_on_raw_message", None)) is None:
+            await type(client)._process_msg(client, sid, subject, reply, data, headers)
+            return
+        client.stats["in_msgs"] += 1
+        client.stats["in_bytes"] += len(data)
+        try:
+            raw(subject, reply, data, bytes(headers or b""))
+        except Exception as error:
+            await client._error_cb(error)
+
+    subscription._on_raw_message = on_message  # type: ignore[attr-defined]
+    client._process_msg = process  # type: ignore[method-assign]
 
 
 class LenientClient(Client, ABC):

@@ -16,6 +16,7 @@ from jetray.gateway.api.context import ApiContext
 from jetray.wire.gateway import Replies
 from loadtest.brokers import NatsServer
 from tests.support import interpreted, raw, schemas, tools
+from tests.support.clouds import _no_cloud  # noqa: F401
 from tests.support.servers import Server
 
 # Every run tries the same examples. `--hypothesis-profile wide` tries many new ones.

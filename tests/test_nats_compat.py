@@ -7,7 +7,7 @@ import pytest
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from jetray.nats_compat import BulkClient, LenientClient
+from jetray.nats_compat import BulkClient, LenientClient, receive_raw
 
 OVERRIDDEN = {
     "_process_msg": ["self", "sid", "subject", "reply", "data", "headers"],
@@ -63,6 +63,18 @@ async def test_a_direct_subscription_gets_its_own_messages_and_survives_an_error
     await client.subscribe_directly("b", lambda *message: received.append(message) or 1 / 0)
     await client._ps.parse(b"MSG b 2 0\r\n\r\nMSG a 1 0\r\n\r\nHMSG b 2 r 1 2\r\nhd\r\n")
     assert received == [("b", "", b"", {}), ("b", "r", b"d", {"block": "h"})]
+    assert (len(errors), queued.pending_msgs) == (2, 1)
+
+
+async def test_a_raw_subscription_of_a_stock_client_gets_any_bytes_and_survives_an_error():
+    client, received, errors = Client(), [], []
+    client._status = Client.CONNECTED
+    client._flush_pending = lambda *_, **__: asyncio.sleep(0)
+    client._error_cb = lambda error: asyncio.sleep(0, errors.append(error))
+    queued, raw = await client.subscribe("a"), await client.subscribe("b")
+    receive_raw(client, raw, lambda *message: received.append(message) or 1 / 0)
+    await client._ps.parse(b"MSG \xff 2 0\r\n\r\nMSG a 1 0\r\n\r\nHMSG b 2 r 1 2\r\nhd\r\n")
+    assert received == [(b"\xff", b"", b"", b""), (b"b", b"r", b"d", b"h")]
     assert (len(errors), queued.pending_msgs) == (2, 1)
 
 

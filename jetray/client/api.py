@@ -10,10 +10,10 @@ from typing import TypeVar
 import nats.errors
 from msgspec import DecodeError, Struct, json
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from jetray.client.errors import ClientError, Refused, Unavailable
+from jetray.nats_compat import receive_raw
 from jetray.protocol import subjects
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import is_valid_name
@@ -97,6 +97,15 @@ class Info(Struct):
 
 class _ErrorReply(Struct):
     error: ErrorBody | None = None
+
+
+class Msg(Struct, gc=False):
+    """A message to an inbox, as it came."""
+
+    subject: bytes
+    reply: bytes
+    data: bytes
+    header_block: bytes
 
 
 class Tries:
@@ -275,15 +284,12 @@ class Api:
     @asynccontextmanager
     async def inbox(self, on_reply: Callable[[Msg], None], tail: str = "") -> AsyncIterator[str]:
         """Subscribe to a new inbox, followed by `tail`, for the length of a block."""
-
-        async def deliver(message: Msg) -> None:
-            on_reply(message)
-
         inbox = self.client.new_inbox()
         try:
             async with AsyncExitStack() as stack:
                 async with _within(self.timeout_s):
-                    subscription = await self.client.subscribe(inbox + tail, cb=deliver)
+                    subscription = await self.client.subscribe(inbox + tail)
+                    receive_raw(self.client, subscription, lambda *parts: on_reply(Msg(*parts)))
                     stack.push_async_callback(_unsubscribe, subscription)
                 yield inbox
         except TimeoutError:
@@ -345,7 +351,7 @@ class Replies:
 
 
 def has_no_responders(reply: Msg) -> bool:
-    return not reply.data and reply.headers is not None and reply.headers.get("Status") == "503"
+    return not reply.data and reply.header_block.startswith(b"NATS/1.0 503")
 
 
 def has_code(error: ClientError, *kinds: errors.ErrorType) -> bool:

@@ -17,7 +17,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError, Struct, json
-from nats.aio.msg import Msg
 
 from jetray.client import reading
 from jetray.client.api import (
@@ -26,6 +25,7 @@ from jetray.client.api import (
     Config,
     Denied,
     Interrupted,
+    Msg,
     NoResponders,
     NotTaken,
     Replies,
@@ -165,7 +165,7 @@ class Append:
         answers: dict[int, Msg] = {}
 
         def on_reply(reply: Msg) -> None:
-            place = int(reply.subject.rpartition(".")[2])
+            place = int(reply.subject.rpartition(b".")[2])
             if self._is_answer(reply) or not (reply.data or place in answers):
                 answers[place] = reply
                 replies.notify()

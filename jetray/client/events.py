@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from msgspec import Struct, field
 
-from jetray.protocol import subjects
+from jetray.protocol import headers, subjects
 
 MESSAGE_ID = "Nats-Msg-Id"
 EXPECTED_STREAM = "Nats-Expected-Stream"
@@ -115,12 +115,15 @@ def checked_size(event: Event, max_payload: int, *, with_id: bool = False) -> in
     return size_bytes + len(subject)
 
 
-def own_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+def own_headers(block: bytes) -> dict[str, str]:
     """Return a stored message's headers, without those that steered its batch."""
-    if not headers:
+    if not block:
         return {}
-    steering = ("Nats-Batch-", "Nats-Expected-")
-    return {name: value for name, value in headers.items() if not name.startswith(steering)}
+    return {
+        name.decode(errors="replace"): value.decode(errors="replace")
+        for name, value in headers.parse(block)
+        if not name.startswith((b"Nats-Batch-", b"Nats-Expected-"))
+    }
 
 
 def _is_plain(subject: str) -> bool:

@@ -12,13 +12,13 @@ from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from contextlib import aclosing, suppress
 
 from msgspec import DecodeError, Struct, json
-from nats.aio.msg import Msg
 
 from jetray.client.api import (
     Api,
     Cancellation,
     Denied,
     Interrupted,
+    Msg,
     NoResponders,
     Replies,
     has_no_responders,
@@ -241,7 +241,7 @@ class _Batch:
 
     def _on_reply(self, message: Msg) -> None:
         self._replies.notify()
-        _, number, operation, _ = message.subject.rsplit(".", 3)
+        _, number, operation, _ = message.subject.rsplit(b".", 3)
         is_event = int(operation) in (_START, _APPEND)
         if has_no_responders(message):
             if is_event:

@@ -14,18 +14,17 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from msgspec import Struct, json
-from nats.aio.msg import Msg
 
 from jetray.client.api import (
     Api,
     Interrupted,
+    Msg,
     Replies,
     Tries,
     has_code,
 )
 from jetray.client.errors import Refused
 from jetray.client.events import StoredEvent, own_headers
-from jetray.protocol import headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import parse_time
 
@@ -33,6 +32,13 @@ SINGLE_GETS = 6  # before a consumer is worth making and deleting
 PAGE_MESSAGES = 4096
 PAGE_BYTES = 8 << 20
 CONSUMER_IDLE_S = 5  # after which the server deletes a consumer that the client could not
+
+_PAGE_ENDS = (  # the statuses that only say that no message is ready, or that the pull is full
+    b"NATS/1.0 404",
+    b"NATS/1.0 408",
+    b"NATS/1.0 409 Message Size Exceeds MaxBytes",
+    b"NATS/1.0 409 Batch Completed",
+)
 
 
 class _Message(Struct):
@@ -107,12 +113,8 @@ async def _get(api: Api, request: dict[str, object], tries: Tries) -> StoredEven
             return None
         raise
     stored = got.message
-    fields = {
-        name.decode(errors="replace"): value.strip().decode(errors="replace")
-        for name, value in headers.parse(stored.hdrs)
-    }
     time_ns = parse_time(stored.time)
-    return StoredEvent(stored.subject, stored.data, own_headers(fields), stored.seq, time_ns)
+    return StoredEvent(stored.subject, stored.data, own_headers(stored.hdrs), stored.seq, time_ns)
 
 
 class _Pages:
@@ -188,15 +190,18 @@ class _Pages:
             if is_healthy is not None:
                 return
             if not reply.reply:
-                is_healthy = _ends_a_page(reply)
+                is_healthy = reply.header_block.startswith(_PAGE_ENDS)
                 return
-            _, sequence, delivered, time_ns, _ = reply.reply.rsplit(".", 4)
+            _, sequence, delivered, time_ns, _ = reply.reply.rsplit(b".", 4)
             if int(delivered) != self._delivered + 1:
                 is_healthy = False
                 return
             self._delivered += 1
-            fields = own_headers(reply.headers)
-            page.append(StoredEvent(reply.subject, reply.data, fields, int(sequence), int(time_ns)))
+            subject, fields = (
+                reply.subject.decode(errors="replace"),
+                own_headers(reply.header_block),
+            )
+            page.append(StoredEvent(subject, reply.data, fields, int(sequence), int(time_ns)))
             if len(page) == PAGE_MESSAGES:
                 is_healthy = True
             elif page[-1].sequence >= self._end:
@@ -208,10 +213,3 @@ class _Pages:
             await api.publish(subject, json.encode(pull), inbox)
             await replies.until(lambda: is_healthy is not None, api.tries().wait_s)
         return page, bool(is_healthy)
-
-
-def _ends_a_page(status: Msg) -> bool:
-    """Whether a status only says that the pull is full, or that no message is ready."""
-    fields = status.headers or {}
-    full = fields.get("Description") in ("Message Size Exceeds MaxBytes", "Batch Completed")
-    return full or fields.get("Status") in ("404", "408")

@@ -4,7 +4,6 @@ import pytest
 
 from tests.backup.storage.object_store.servers import S3Server
 from tests.support import tools
-from tests.support.clouds import _no_cloud  # noqa: F401
 
 
 @pytest.fixture(scope="package", autouse=True)

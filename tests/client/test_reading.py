@@ -41,6 +41,34 @@ async def test_an_event_is_the_same_from_a_get_and_from_a_page(rig):
     assert [event async for event in stream.read("s.é", after=10)] == read[10:]
 
 
+@pytest.mark.parametrize(
+    ("subject", "block", "expected"),
+    [
+        (b"s.\xff", b"NATS/1.0\r\n\r\n", ("s.\ufffd", {})),
+        (b"s.a", b"junk", ("s.a", {})),
+        (
+            b"s.a",
+            b"NATS/1.0 503\r\nA: 1\r\nA: \xff\r\nB C: 2\r\n\r\n",
+            ("s.a", {"A": "\ufffd", "B C": "2"}),
+        ),
+    ],
+    ids=["subject", "block", "fields"],
+)
+async def test_what_nats_py_cannot_decode_is_the_same_from_a_get_and_from_a_page(
+    rig, subject, block, expected
+):
+    await rig.create()
+    stream = await rig.proxied(timeout_s=20)
+    frame = b"HPUB %b %d %d\r\n%b\r\n" % (subject, len(block), len(block), block)
+    rig.proxy.links[0].writers["up"].write(frame * 9)
+
+    async def is_stored():
+        return (await rig.state()).messages == 9
+
+    await eventually(is_stored)
+    assert [(event.subject, event.headers) async for event in stream.read()] == [expected] * 9
+
+
 async def test_a_filter_and_a_start_select_the_messages(rig):
     stream = await filled(rig, 300)
     assert await sequences(stream) == list(range(1, 301))

@@ -241,7 +241,6 @@ async def test_getting_started_and_then_the_tour_on_one_cluster(jetray_cluster, 
         for page, steps in TOUR.items():
             if page == "operations/scaling":
                 await jetray_cluster.broker.add_node()
-            # With no keys, a command on a bucket would look for a cloud's metadata service.
             written = [line for line in commands(page_text(page)) if "s3://" not in line]
             for start, expected in steps:
                 lines = (

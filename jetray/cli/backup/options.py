@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -78,6 +79,6 @@ def _filters(
     context: click.Context, option: click.Parameter, texts: Sequence[str]
 ) -> tuple[bytes, ...]:
     for text in texts:
-        if not is_valid_filter(text.encode()):
+        if not is_valid_filter(os.fsencode(text)):
             raise click.BadParameter(f"{text!r} is not a subject, such as orders.* or orders.>")
-    return tuple(text.encode() for text in texts)
+    return tuple(map(os.fsencode, texts))
