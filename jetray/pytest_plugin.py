@@ -3,8 +3,10 @@
 pytest loads this module in every run, so it imports the broker only for a test that asks for one.
 """
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import TYPE_CHECKING
 
@@ -35,8 +37,21 @@ prefer_builds()  # again, to come first
 @pytest.fixture
 def jetray_broker(monkeypatch: pytest.MonkeyPatch) -> Iterator["Broker"]:
     """A new, empty jetray broker in this process. `NATS_URL` is set to its `url` meanwhile."""
-    from jetray.testing import Broker
+    with _collector_paused():
+        from jetray.testing import Broker
 
     with Broker() as broker:
         monkeypatch.setenv("NATS_URL", broker.url)
         yield broker
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Pause the garbage collector, which would take a quarter of an import's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

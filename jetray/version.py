@@ -15,14 +15,13 @@ def running() -> str:
     The number alone would not tell two checkouts apart. It reads the files as they are now, so a
     process that runs for long calls it once, when it starts.
     """
-    paths = [  # without pathlib, which would take most of a test broker's start
-        os.path.join(folder, name)
+    paths = [
+        Path(folder, name).relative_to(_PACKAGE)
         for folder, _, names in os.walk(_PACKAGE, followlinks=True)
         for name in names
         if name.endswith(".py") and name[:-3].isidentifier()
     ]
     digest = hashlib.sha256()
-    for path in sorted(paths):
-        with open(path, "rb", buffering=0) as file:
-            digest.update(f"\0{path.removeprefix(f'{_PACKAGE}/')}\0".encode() + file.read())
+    for path in sorted(map(str, paths)):
+        digest.update(f"\0{path}\0".encode() + (_PACKAGE / path).read_bytes())
     return f"{metadata.version('jetray')}+{digest.hexdigest()[:_DIGEST_CHARACTERS]}"

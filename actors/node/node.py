@@ -48,11 +48,14 @@ _log = logging.getLogger(__name__)
 
 
 async def run_node(
-    spec: NodeSpec, launcher: Launcher, started: Callable[["Node"], None] = lambda _: None
+    spec: NodeSpec,
+    launcher: Launcher,
+    started: Callable[["Node"], None] = lambda _: None,
+    known_version: str = "",
 ) -> bool:
     """Lock the data directory and run a node actor. Returns whether it should be restarted.
 
-    Cancelling this coroutine acts as a crash.
+    Cancelling this coroutine acts as a crash. A `known_version` saves reading jetray's source.
     """
     data = Path(spec.data_dir)
     async with AsyncExitStack() as stack:
@@ -62,7 +65,8 @@ async def run_node(
         own = identity.load_or_create(data, spec.credentials.cluster)
         own = replace(own, incarnation=own.incarnation + 1)
         _try_to_save(data, own)
-        node = Node(spec, own, launcher, stack.enter_context(ThreadPoolExecutor(1, "jetray-node")))
+        thread = stack.enter_context(ThreadPoolExecutor(1, "jetray-node"))
+        node = Node(spec, own, launcher, thread, known_version or version.running())
         started(node)
         await node.run()
     return node.restart
@@ -87,7 +91,12 @@ class Node:
     """Joins the node's catalog, actor pool, reconciler and discovery, and reports to meta."""
 
     def __init__(
-        self, spec: NodeSpec, own: NodeIdentity, launcher: Launcher, thread: Executor
+        self,
+        spec: NodeSpec,
+        own: NodeIdentity,
+        launcher: Launcher,
+        thread: Executor,
+        own_version: str,
     ) -> None:
         self.spec = spec
         self.id = own.id
@@ -113,7 +122,7 @@ class Node:
         self._budget = NodeBudget(spec, context.send, self._linked_actors)
         self._rpc = RpcClient(self.transport)
         self._hosts = host_reporter.HostReporter(own.id, spec, self._rpc, self._discovery.peers)
-        self._version = version.running()
+        self._version = own_version
         self._meta_actors: list[Address | None] = []
         self._heartbeat_due = False
         self._disk = DiskSpace(Path(spec.data_dir), spec.config.replica.store)

@@ -9,6 +9,7 @@ import resource
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -63,7 +64,7 @@ class Broker:
             cluster = TaskCluster(Path(directory), self._config, _SkippingSyncer(), self._on_launch)
             resources.callback(cluster.raise_failure)
             resources.callback(lambda: thread.submit(cluster.close()).result())
-            thread.submit(cluster.start(self._nodes)).result()
+            thread.submit(cluster.start(self._nodes, version=metadata.version("jetray"))).result()
             self._started, self._resources = (thread, cluster), resources.pop_all()
         return self
 

@@ -9,6 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +48,10 @@ class TaskLauncher:
         self._failures = failures
         self._on_launch = on_launch
 
-    def boot(self) -> None:
-        """Start the node actor, which launches the others."""
+    def boot(self, version: str = "") -> None:
+        """Start the node actor, which launches the others. By default it finds its version."""
         self.node = None
-        self._run("node", run_node(self.spec, self, lambda node: setattr(self, "node", node)))
+        self._run("node", run_node(self.spec, self, partial(setattr, self, "node"), version))
 
     def launch(self, spec: ActorSpec) -> None:
         actor = self.actors[spec.id] = Actor(spec, self._syncer)
@@ -117,11 +118,11 @@ class TaskCluster:
     def running(self) -> list[TaskLauncher]:
         return [launcher for launcher in self.launchers if "node" in launcher.tasks]
 
-    async def start(self, nodes: int, first_port: int = 0) -> None:
+    async def start(self, nodes: int, first_port: int = 0, version: str = "") -> None:
         """Start the nodes, and wait until they are ready. With no port, each takes a free one."""
         self._identity = bootstrap.load_or_create_cluster(self._directory, nodes)
         for index in range(nodes):
-            self.add_node(first_port and first_port + index).boot()
+            self.add_node(first_port and first_port + index).boot(version)
         await self.ready()
 
     def add_node(self, port: int) -> TaskLauncher:

@@ -5,8 +5,8 @@ from importlib import import_module
 import click
 
 MEASUREMENTS = (
-    "backlogs backup batches connections costs data kv recovery scaling sources startup tls totals"
-    " values"
+    "backlogs backup batches connections costs data kv recovery scaling sources startup tls toolkit"
+    " totals values"
 )
 
 main = click.Group(

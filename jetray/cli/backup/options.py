@@ -3,7 +3,6 @@
 import os
 import re
 import time
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -79,6 +78,6 @@ def _filters(
     context: click.Context, option: click.Parameter, texts: Sequence[str]
 ) -> tuple[bytes, ...]:
     for text in texts:
-        if not is_valid_filter(os.fsencode(text)):
+        if not (text.isprintable() and is_valid_filter(text.encode())):
             raise click.BadParameter(f"{text!r} is not a subject, such as orders.* or orders.>")
-    return tuple(map(os.fsencode, texts))
+    return tuple(text.encode() for text in texts)

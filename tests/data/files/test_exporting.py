@@ -50,6 +50,7 @@ async def test_a_mistake_replaces_no_file(jetray_server):
         "export S s.csv --force --subject x": "pass --allow-empty",
         "export T s.csv --force": "stream not found",
         "export s.csv S": "The stream comes first",
+        "export S s.csv --subject \udcff": "is not a subject",
         "export S s.xlsx": "one of .parquet, .jsonl",
         "export S s3://key:secret@bucket/s.csv": "not a URL",
         "import S ~$s.csv": "~$s.csv does not exist",
