@@ -5,6 +5,8 @@ PAGE_BYTES = 8 << 20  # the same; a larger message comes alone
 GETS_IN_FLIGHT = 256  # where each message needs a request of its own
 READ_TASK_BYTES = 32 << 20  # that a read task is meant to get
 BLOCK_BYTES = 64 << 20  # that it holds at most, before it yields them
+READ_RETRIES = 3  # of a read task whose worker dies
+REMEMBERED_BLOCKS = 100_000  # of a program's latest reads, to compare their retries with
 MIN_TASK_MESSAGES = 10_000  # a smaller read task costs more to start than to run
 CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader that was killed
 

@@ -1,7 +1,7 @@
 """Fixes which messages a read covers, so that every part of it and every retry agree."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import pairwise
 
 from msgspec import Struct
@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from jetray.data.connection import Connection, retrying
 from jetray.data.stream_info import get_message, stream_info
 from jetray.protocol.subjects import is_valid_filter
+
+# nats-server keeps a time as 64 bits of nanoseconds, and one beyond them wraps around.
+_EARLIEST, _LATEST = datetime(1970, 1, 1, tzinfo=UTC), datetime(2262, 1, 1, tzinfo=UTC)
 
 
 class StreamRange(Struct, frozen=True):
@@ -76,6 +79,7 @@ async def resolve_range(
         state = info.state
 
         async def sequence_at(time: datetime) -> int:
+            time = min(max(time, _EARLIEST), _LATEST)
             found = await get_message(
                 connection, stream, start_time=time.isoformat(), next_by_subj=">"
             )

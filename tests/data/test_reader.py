@@ -68,6 +68,8 @@ async def test_a_read_gives_exactly_what_is_stored_and_selected(server, way):
     assert await selected(start_time=middle) == [1, 2]
     assert await selected(end_time=middle) == left
     assert await selected(start_time=datetime(2100, 1, 1, tzinfo=UTC)) == []
+    ever = {"start_time": datetime(1000, 1, 1, tzinfo=UTC)}
+    assert await selected(**ever, end_time=datetime.max.replace(tzinfo=UTC)) == [*left, 1, 2]
 
     found = await state(raw)
     assert (found["messages"], found["consumer_count"]) == (len(left) + 2, 0)

@@ -27,12 +27,10 @@ from jetray.data.outgoing import to_messages
 from jetray.data.rows import SCHEMA
 from jetray.data.stream_info import StreamInfo
 from jetray.data.tasks.access import Access
-from jetray.data.tasks.progress import Progress, progress_keeper
+from jetray.data.tasks.progress import FORGOTTEN, Progress, progress_keeper
 from jetray.data.writer import StreamWriter, check_messages, new_write_id, writable_info
 
 _log = logging.getLogger(__name__)
-
-_FORGOTTEN = "a task had to stop, since the actor that keeps its progress no longer knows it"
 
 
 class _TaskContext(Protocol):
@@ -87,7 +85,7 @@ class _Attempt:
         self._rows = 0  # in the digest
         begun = ray.get(sink.keeper.begin.remote(sink.write_id, task))
         if begun is None:
-            raise StreamError(_FORGOTTEN)
+            raise StreamError(FORGOTTEN)
         self._number, self._earlier, age_s = begun
         self._earlier_sent_s = time.monotonic() - age_s
 
@@ -142,7 +140,7 @@ class _Attempt:
         progress = Progress(stored, self._rows, self._digest.digest(), after_sequence)
         sink = self._sink
         if not await sink.keeper.record.remote(sink.write_id, self._task, self._number, progress):
-            raise StreamError(_FORGOTTEN)
+            raise StreamError(FORGOTTEN)
 
     def _other_rows(self) -> StreamError:
         return StreamError(
@@ -199,7 +197,10 @@ def _close_failed(sink: StreamDatasink) -> str:
 def _encoded(tables: list[pa.Table], subject: str | None) -> Iterator[pa.RecordBatch]:
     """Yield the rows as messages, a bounded number at a time."""
     for table in filter(len, tables):
-        others = [name for name in table.column_names if name not in SCHEMA.names]
+        # A `sequence` or a `time` without the other may be the user's own, and not a stream's.
+        is_read = {"sequence", "time"} <= set(table.column_names)
+        known = SCHEMA.names if is_read else ["subject", "headers", "data"]
+        others = [name for name in table.column_names if name not in known]
         if "data" in table.column_names and others:
             raise StreamError(
                 f"the column data is the whole payload, so {', '.join(others)} would be lost: drop"

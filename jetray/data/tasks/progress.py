@@ -1,12 +1,18 @@
-"""What each task of a write has sent, kept in an actor so that it outlives the task's process."""
+"""What each task has sent or read, kept in an actor so that it outlives the task's process."""
 
+import secrets
 import time
+from collections import OrderedDict
 from functools import lru_cache
 from typing import Any
 
 import ray
 from msgspec import Struct
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from jetray.data import limits
+
+FORGOTTEN = "a task had to stop, since the actor that keeps its progress no longer knows it"
 
 
 class Progress(Struct, frozen=True):
@@ -27,11 +33,31 @@ class _Task(Struct):
 class ProgressKeeper:
     """Holds the `Progress` of each open write's tasks, and lets only their latest attempts go on.
 
-    After a restart it knows no write, so each one that was open fails and none starts over.
+    It also holds the outline of each block that a read has yielded. After a restart it knows no
+    read or write, so each one that was open fails and none starts over.
     """
 
     def __init__(self) -> None:
         self._writes: dict[str, dict[int, _Task]] = {}
+        self._id = secrets.token_hex(8)  # a restart changes it
+        self._outlines: OrderedDict[tuple[str, int], tuple[int, int]] = OrderedDict()
+
+    def new_read_id(self) -> str:
+        return self._id + secrets.token_hex(8)
+
+    def is_unread(self, read_id: str, first: int) -> bool:
+        """Return whether surely no attempt has yielded the block from sequence `first`."""
+        return read_id.startswith(self._id) and (read_id, first) not in self._outlines
+
+    def first_outline(
+        self, read_id: str, first: int, outline: tuple[int, int]
+    ) -> tuple[int, int] | None:
+        """Return the outline that the first attempt gave for the block from sequence `first`."""
+        if not read_id.startswith(self._id):
+            return None
+        if len(self._outlines) > limits.REMEMBERED_BLOCKS:
+            self._outlines.popitem(last=False)
+        return self._outlines.setdefault((read_id, first), outline)
 
     def open(self, write_id: str) -> None:
         self._writes[write_id] = {}
@@ -61,7 +87,7 @@ class ProgressKeeper:
 
 
 def progress_keeper() -> Any:
-    """Return the handle of this program's `ProgressKeeper`. Writes share it, to save a process."""
+    """Return the handle of this program's `ProgressKeeper`. Sharing it saves a process."""
     context = ray.get_runtime_context()
     return _start_keeper(context.get_node_id(), context.get_job_id())
 

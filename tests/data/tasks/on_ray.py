@@ -169,6 +169,7 @@ async def test_a_failed_write_says_why_and_how_much_is_stored(jetray_server):
     for dataset, options, text in [
         (dataset_of(good), {"subject": "t.a"}, "does not take the subject 't.a'"),
         (dataset_of(good.append_column("id", [1] * 5)), {}, "id would be lost.*stored 0 rows"),
+        (dataset_of(good.append_column("time", [1] * 5)), {}, "time would be lost"),
         (dataset_of(numbered(ROUND), bad), {}, f"'a b'.*stored {ROUND:,} rows"),
         (
             dataset_of(good),
@@ -252,6 +253,46 @@ async def test_a_killed_read_task_is_retried_and_its_consumer_ends(jetray_server
         return not (await state(raw))["consumer_count"]
 
     await eventually(has_no_consumer)
+
+
+@pytest.mark.parametrize("change", ["none", "purged", "deleted"])
+async def test_a_read_that_is_retried_after_some_blocks_skips_nothing(nats_server, change):
+    from ray.exceptions import WorkerCrashedError
+
+    def sequences(dataset):
+        return table_of(dataset)["sequence"].to_pylist()
+
+    raw, count = await create(nats_server), limits.BLOCK_BYTES // 1_000_000 + 20
+    for number in range(1, count + 1):
+        await raw.request(f"s.n{number}", bytes(1_000_000))
+    async with Proxy(nats_server.port) as proxy:
+        held = proxy.at("down", b"s.n%d " % count)
+        dataset = await to_thread(read_stream, "S", servers=proxy.url, override_num_blocks=1)
+        dataset.context.target_max_block_size = limits.BLOCK_BYTES // 4
+        reading = asyncio.create_task(to_thread(sequences, dataset))
+        await held
+        if change == "purged":
+            await raw.api("STREAM.PURGE.S", {"seq": 4})
+        elif change == "deleted":
+            await raw.api("STREAM.DELETE.S")
+        await kill_client(held)
+        if change == "none":
+            assert await reading == [*range(1, count + 1)]
+        else:
+            with pytest.raises(WorkerCrashedError):
+                await reading
+        if change == "purged":
+            assert await to_thread(sequences, dataset) == [*range(4, count + 1)]
+        elif change == "deleted":
+            with pytest.raises(StreamError, match="stream not found"):
+                await to_thread(sequences, dataset)
+
+
+async def test_a_users_function_runs_outside_the_read_tasks(jetray_server):
+    await fill(await create(jetray_server), 3)
+    dataset = await to_thread(read_stream, "S", servers=jetray_server.url)
+    stats = (await to_thread(dataset.map(lambda row: row).materialize)).stats()
+    assert "ReadStream(S):" in stats and "ReadStream(S)->Map" not in stats
 
 
 async def test_the_calls_work_inside_an_event_loop(nats_server):
