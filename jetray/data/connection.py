@@ -7,7 +7,7 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -59,12 +59,13 @@ class Connection:
 
     async def exchange(
         self,
-        frames_for: Callable[[bytes], bytes],
+        frames_for: Callable[[bytes], bytes | Iterator[bytes]],
         is_complete: Callable[[MessageBatch], bool],
         take_run: TakeRun = _take_nothing,
     ) -> MessageBatch:
         """Send the frames, and return the replies to subjects under the inbox that they were given.
 
+        Frames that come in parts are sent as they are made, so the server need not wait for all.
         `take_run` may take the frames at the start of each read, if it can parse them faster.
         The replies are incomplete if the connection broke or fell silent. Raises `Interrupted` if
         nothing was sent, and `StreamError` if the server forbids what was.
@@ -81,8 +82,15 @@ class Connection:
         self._is_complete, self._take_run = is_complete, take_run
         self._ended.clear()
         inbox = b"%b%b." % (self._prefix, sid)
-        client.write_frames(b"SUB %b* %b\r\n%b" % (inbox, sid, frames_for(inbox)))
+        frames = frames_for(inbox)
+        parts = iter([frames]) if isinstance(frames, bytes) else frames
+        client.write_frames(b"SUB %b* %b\r\n%b" % (inbox, sid, next(parts)))
         try:
+            for part in parts:
+                if self._ended.is_set() or not client.is_connected:
+                    break  # or the rest could go to the next connection
+                client.write_frames(part)
+                await asyncio.sleep(0)
             await self._wait_until_ended_or_silent()
         finally:
             self._sid, self._received = b"", MessageBatch([], [], [], [])

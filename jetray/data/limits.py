@@ -10,11 +10,12 @@ REMEMBERED_BLOCKS = 100_000  # of a program's latest reads, to compare their ret
 MIN_TASK_MESSAGES = 10_000  # a smaller read task costs more to start than to run
 CONSUMER_IDLE_S = 5.0  # after which the server removes the consumer of a reader that was killed
 
-WRITE_TASK_BYTES = 16 << 20  # that a write task gets at least, if there are that many
+WRITE_TASK_BYTES = 64 << 20  # that a write task gets at least, if there are that many
 ENCODED_BYTES = 8 << 20  # of rows that it checks and encodes at a time
 ROUND_MESSAGES = 16_384  # that a writer has in flight
-BATCH_MESSAGES = 1000  # the same, in an atomic batch: the most that a server takes by default
-ROUND_BYTES = 4 << 20  # the same; a larger message goes alone
+PART_MESSAGES = 2048  # of those, that it frames and sends at a time
+BATCH_MESSAGES = 1000  # in flight in an atomic batch: the most that a server takes by default
+ROUND_BYTES = 4 << 20  # in flight; a larger message goes alone
 SUBJECT_BYTES = 4000  # with its reply subject and sizes, it fits a default protocol line
 # How long a publish may be on its way to a leader. A gateway holds one for up to 4 s.
 TRANSIT_S = 5.0

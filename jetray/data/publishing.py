@@ -1,11 +1,13 @@
 """Publishes a batch of messages once, all at a time, and collects their acks."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 
 import pyarrow as pa
 from msgspec import DecodeError, Struct, json
 
+from jetray.data import limits
 from jetray.data.columns import BINARY, Column, compute, contents, count_from, join
 from jetray.data.connection import Connection
 from jetray.protocol.api.errors import ErrorBody
@@ -50,25 +52,36 @@ class Acks:
         self._unanswered = count
         self._seen = 0
         self._runs: list[bytes] = []
+        self._unparsed = 0  # acks in `_runs`
+        self._offsets: list[int] = []
+        self._sequences: list[int] = []
         self._frame_start = b""
         self._match_run = re.compile(
             rb'(?:MSG [^ ]++ \d++ ++\d++\r\n\{"stream":%b,"seq":\d++\}\r\n)*+'
             % re.escape(json.encode(stream))
         ).match
 
-    def plain(self) -> tuple[Column, Column]:
+    def plain(self) -> tuple[list[int], list[int]]:
         """Return the offsets and the sequences of the acks that only say "stored in the stream"."""
+        self._parse_runs()
+        return self._offsets, self._sequences
+
+    def _parse_runs(self) -> None:
         lines = compute.split_pattern(pa.scalar(b"".join(self._runs), BINARY), "\r\n").values
+        self._runs, self._unparsed = [], 0
         starts = compute.multiply(count_from(0, len(lines) // 2), 2)
         tails = compute.binary_replace_slice(lines.take(starts), 0, len(self._frame_start), "")
         offsets = compute.list_element(compute.split_pattern(tails, " ", max_splits=1), 0)
         prefix = b'{"stream":%b,"seq":' % json.encode(self._stream)
         sequences = compute.binary_slice(lines.take(compute.add(starts, 1)), len(prefix), -1)
-        return offsets.cast(pa.int64()), sequences.cast(pa.int64())
+        self._offsets += offsets.cast(pa.int64()).to_pylist()
+        self._sequences += sequences.cast(pa.int64()).to_pylist()
 
-    def frames_for(self, messages: pa.RecordBatch, inbox: bytes) -> bytes:
+    def frames_for(self, messages: pa.RecordBatch, inbox: bytes) -> Iterator[bytes]:
         self._frame_start = b"MSG " + inbox
-        return frames(messages, join(inbox, count_from(0, len(messages)), b" "))
+        for start in range(0, len(messages), limits.PART_MESSAGES):
+            part = messages.slice(start, limits.PART_MESSAGES)
+            yield frames(part, join(inbox, count_from(start, len(part)), b" "))
 
     def take_run(self, data: bytes, at: int) -> int:
         """Set a run of plain acks aside. This avoids parsing each one in Python."""
@@ -79,6 +92,9 @@ class Acks:
             return at
         self._runs.append(run)
         self._unanswered -= count
+        self._unparsed += count
+        if self._unparsed >= limits.PART_MESSAGES:  # while the server is busy with the rest
+            self._parse_runs()
         return at + len(run)
 
     def is_complete(self, received: MessageBatch) -> bool:
@@ -111,7 +127,7 @@ async def publish_once(
     """Like `publish`, with one item for each message. Naming the stream makes it faster."""
     acks = await publish(connection, stream, messages)
     found: list[Ack | None] = list(map(acks.others.get, range(len(messages))))
-    for offset, sequence in zip(*(each.to_pylist() for each in acks.plain()), strict=True):
+    for offset, sequence in zip(*acks.plain(), strict=True):
         found[offset] = Ack(stream, sequence)
     return found
 

@@ -132,7 +132,7 @@ class StreamWriter:
             messages = messages.take(pa.array(offsets, pa.int64()))
         acks = await publish(self._connection, self._stream, messages)
         round_.note_sending(sent_s)
-        places, stored_at = (each.to_pylist() for each in acks.plain())
+        places, stored_at = acks.plain()
         if stored_at and min(stored_at) <= round_.after_sequence:
             raise StreamError(f"stream {self._stream} {_WENT_BACK}")
         for place, sequence in zip(places, stored_at, strict=True):

@@ -43,7 +43,7 @@ def _time(url: str, home: Path, rows: int, *arguments: str) -> None:
 @click.option("--replicas", default=3, help="And as many nodes.")
 def main(rows: int, replicas: int) -> None:
     """Export a stream to each kind of file, and import those files."""
-    with scratch_directory() as home, JetrayUp(home / "jetray", replicas) as broker:
+    with scratch_directory() as home, JetrayUp(home / "broker", replicas) as broker:
         url = broker.urls[0]
         asyncio.run(_create(url, replicas, rows))
         for extension in FORMATS:
