@@ -8,7 +8,7 @@ class MissingExtra(ModuleNotFoundError):
 
 
 def require(extra: str, feature: str, *modules: str) -> None:
-    """Raise `MissingExtra` unless each of the top-level `modules` is installed. None is imported."""
+    """Raise `MissingExtra` unless these top-level modules are installed. None is imported."""
     for module in modules:
         if find_spec(module) is None:
             raise MissingExtra(

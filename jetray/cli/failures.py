@@ -5,6 +5,8 @@ An unexpected exception is not caught here, so it keeps its traceback.
 
 import os
 import signal
+import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -17,6 +19,21 @@ from jetray.terminal import escape_standard_streams
 
 class RootCommand(click.Group):
     """The top-level command group. It escapes all output, and shortens expected errors."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """Run as a program. One that has used an object store exits without finalizing Python.
+
+        obstore's threads cannot be stopped, and abort the process if they run during that.
+        """
+        try:
+            return super().__call__(*arguments, **options)
+        except SystemExit as end:
+            if "jetray.backup.storage.object_store" in sys.modules and isinstance(end.code, int):
+                with suppress(OSError):  # which Python's own exit then reports
+                    sys.stdout.flush()
+                    sys.stderr.flush()
+                    os._exit(end.code)
+            raise
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         """Run a command, with the control codes in all that it prints escaped."""

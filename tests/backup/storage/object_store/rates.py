@@ -26,7 +26,7 @@ def timed(url, port, *arguments):
     start_s = time.monotonic()
     with subprocess.Popen(command, env=environment(port), stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
+    assert status == 0, (command, os.waitstatus_to_exitcode(status))
     return time.monotonic() - start_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000
 
 

@@ -1,7 +1,9 @@
 """Every backup command, with URLs in place of directories."""
 
 import json
+import os
 import shlex
+import sys
 from contextlib import chdir
 
 from jetray.backup.storage.object_store import limits
@@ -14,6 +16,7 @@ from tests.backup.storage.object_store.servers import BUCKET
 from tests.backup.storage.test_sets import ACCOUNTS, counts, fill_accounts, first_message, local
 from tests.e2e.cluster.test_security import PATIENT, running
 from tests.e2e.test_docs import page_text, run_jetray, shell_lines
+from tests.support import tools
 
 FULL = ["backup.json", "stream.arc.s2"]
 
@@ -29,6 +32,16 @@ async def test_the_commands_of_the_manual(jetray_server, s3, tmp_path):
     assert "an increment of ORDERS" in said and "sound: 2 streams" in said
     assert (await js.stream_info("FROM_S3")).state.messages == 3
     assert len(read_backup(tmp_path / "merged")) == 3
+
+
+async def test_a_command_exits_before_obstores_threads_can_abort_it(jetray_server, s3):
+    await filled(jetray_server, 1)
+    await online(jetray_server, "create", "S", s3 / "a")
+    program = "import atexit, jetray.cli.main as m; atexit.register(print, 'finalized'); m.main()"
+    for name, status, lines in ("a", 0, 1), ("missing", 1, 0):
+        command = sys.executable, "-c", program, "backup", "cat", s3 / name
+        done = await tools.run(*command, check=False, env=os.environ | {"PYTHONUNBUFFERED": ""})
+        assert (done.returncode, len(done.stdout.splitlines())) == (status, lines), done
 
 
 async def test_a_chain_may_lie_partly_in_a_bucket(server, s3, tmp_path):
