@@ -63,8 +63,11 @@ def table_of(dataset):
 
 async def kill_client(held):
     """Kill the worker whose connection the proxy is holding."""
-    port = (await held).writers["down"].get_extra_info("peername")[1]
-    (pid,) = {each.pid for each in psutil.net_connections("tcp") if each.laddr.port == port}
+    # Connections to different servers can have the same local port.
+    ends = tuple(map((await held).writers["down"].get_extra_info, ["peername", "sockname"]))
+    (pid,) = {
+        each.pid for each in psutil.net_connections("tcp") if (each.laddr, each.raddr) == ends
+    }
     worker = psutil.Process(pid)
     assert worker in psutil.Process().children(recursive=True)
     worker.kill()
