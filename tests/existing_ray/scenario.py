@@ -324,7 +324,7 @@ class Scenario:
 
         self.log("without its supervisor, undeploy cannot tell what it would empty")
         await self.head.output(f"python -c {shlex.quote(KILL_SUPERVISOR)}")
-        await self.refused(undeploy, *self.storage_addresses(), "could not be asked")
+        await self.refused(undeploy, *self.storage_addresses(), "could not list them")
         await self.refused("jetray status", "run `jetray deploy` again")
         await self.deploy()
         assert "killed" not in await self.head.output(f"{undeploy} --force")
