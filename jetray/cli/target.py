@@ -25,7 +25,7 @@ from jetray.actors.existing_ray import last_deployment
 from jetray.config.config_file import parse_duration
 from jetray.gateway.auth.account_tokens import SigningKey
 from jetray.login import DEFAULT_URL, CannotConnect, Login
-from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.errors import ErrorReply
 
 T = TypeVar("T")
 
@@ -40,10 +40,6 @@ class Duration(click.ParamType[float]):
             return parse_duration(str(value))
         except ValueError as error:
             self.fail(str(error))
-
-
-class _ErrorReply(Struct):
-    error: ErrorBody | None = None
 
 
 class RequestFailed(click.ClickException):
@@ -85,7 +81,7 @@ class ApiSession:
             raise RequestFailed(f"{subject}: {error}") from None
         finally:
             pending.cancel()
-        if problem := json.decode(reply.data, type=_ErrorReply).error:
+        if problem := json.decode(reply.data, type=ErrorReply).error:
             raise (RequestFailed if problem.code == 503 else RequestRefused)(problem.description)
         return json.decode(reply.data, type=kind)
 

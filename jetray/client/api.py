@@ -17,7 +17,7 @@ from jetray.nats_compat import receive_raw
 from jetray.protocol import subjects
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import is_valid_name
-from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.errors import ErrorBody, ErrorReply
 
 T = TypeVar("T")
 
@@ -93,10 +93,6 @@ class Info(Struct):
     config: Config
     created: str
     state: _State
-
-
-class _ErrorReply(Struct):
-    error: ErrorBody | None = None
 
 
 class Msg(Struct, gc=False):
@@ -235,7 +231,7 @@ class Api:
     def decode(self, reply: bytes, kind: type[T]) -> T:
         """Decode a JSON reply as `kind`, or raise its error."""
         try:
-            if b'"error"' in reply and (error := json.decode(reply, type=_ErrorReply).error):
+            if b'"error"' in reply and (error := json.decode(reply, type=ErrorReply).error):
                 raise self.failure(error)
             return json.decode(reply, type=kind)
         except DecodeError:

@@ -27,6 +27,7 @@ from jetray.client.errors import Refused
 from jetray.client.events import StoredEvent, own_headers
 from jetray.protocol.api import errors
 from jetray.protocol.api.api_json import parse_time
+from jetray.protocol.api.stream_api import StoredMessage
 
 SINGLE_GETS = 6  # before a consumer is worth making and deleting
 PAGE_MESSAGES = 4096
@@ -41,12 +42,8 @@ _PAGE_ENDS = (  # the statuses that only say that no message is ready, or that t
 )
 
 
-class _Message(Struct):
+class _Message(StoredMessage, kw_only=True):
     subject: str
-    seq: int
-    time: str
-    data: bytes = b""
-    hdrs: bytes = b""
 
 
 class _Got(Struct):

@@ -11,14 +11,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
-from msgspec import Struct, json
+from msgspec import json
 
 from jetray.data import limits
 from jetray.data.errors import Interrupted, StreamError
 from jetray.login import Login
 from jetray.nats_compat import BulkClient
 from jetray.protocol.api import errors
-from jetray.protocol.api.errors import ApiError, ErrorBody
+from jetray.protocol.api.errors import ApiError, ErrorReply
 from jetray.protocol.framing import MessageBatch
 
 T = TypeVar("T")
@@ -32,10 +32,6 @@ TEMPORARY_ERRORS = frozenset(
 _MESSAGE = re.compile(rb"(H)?MSG ([^ ]++) (\d++) ++(?:([^ \r]++) )?(?(1)(\d++) )(\d++)\r\n")
 # What a server sends in place of a reply, and would send again.
 _FINAL_ERROR = re.compile("permissions violation|maximum (control line|payload)")
-
-
-class _ErrorReply(Struct):
-    error: ErrorBody | None = None
 
 
 def _take_nothing(data: bytes, at: int) -> int:
@@ -184,7 +180,7 @@ def decode_reply(payload: bytes, kind: type[T]) -> T:
     """Decode an API reply. Raises `ApiError` for a refusal, or `Interrupted` if that may pass."""
     if not payload:
         raise Interrupted("JetStream does not answer")
-    if error := json.decode(payload, type=_ErrorReply).error:
+    if error := json.decode(payload, type=ErrorReply).error:
         if error.err_code in TEMPORARY_ERRORS:
             raise Interrupted(error.description)
         raise ApiError(error)

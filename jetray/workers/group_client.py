@@ -18,7 +18,7 @@ from msgspec import Struct, json
 from jetray.login import CannotConnect
 from jetray.nats_compat import LenientClient
 from jetray.protocol.api import group_api
-from jetray.protocol.api.errors import ErrorBody
+from jetray.protocol.api.errors import ErrorReply
 from jetray.protocol.api.group_api import LeaseRenewal
 from jetray.protocol.headers import parse, status_of
 from jetray.terminal import plain
@@ -63,10 +63,6 @@ class Reply(Struct, gc=False):
 
     data: bytes
     headers: dict[str, str]
-
-
-class _Response(Struct):
-    error: ErrorBody | None = None
 
 
 class GroupConfig(Struct, frozen=True):
@@ -183,7 +179,7 @@ class GroupClient:
         A plain consumer does not know its members, so their messages wait for `ack_wait`.
         """
         if self._is_group or (await self.config()).is_group:
-            await self.call("$JETRAY.GROUP.EVICT", _Response, json.encode({"member": member}))
+            await self.call("$JETRAY.GROUP.EVICT", ErrorReply, json.encode({"member": member}))
 
     async def renew(
         self, reply: str, renewal: LeaseRenewal | None, within_s: float
@@ -247,7 +243,7 @@ class GroupClient:
             reply = await self.request(f"{prefix}.{self._names}", body, REQUEST_S)
         except nats.errors.Error as error:
             raise GroupUnavailable(f"group {self._names} does not answer: {error}") from None
-        if problem := json.decode(reply.data, type=_Response).error:
+        if problem := json.decode(reply.data, type=ErrorReply).error:
             failure = GroupUnavailable if problem.code >= 500 else WorkerError
             raise failure(f"group {self._names}: {problem.description}")
         return json.decode(reply.data, type=kind)

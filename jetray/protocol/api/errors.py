@@ -14,6 +14,12 @@ class ErrorBody(Struct, frozen=True, gc=False):
     description: str
 
 
+class ErrorReply(Struct):
+    """Any API response, as a client reads it to see whether it is an error."""
+
+    error: ErrorBody | None = None
+
+
 class ApiError(Exception):
     """A refusal of a request or a publish, which reaches the client as a JSON `error`."""
 
